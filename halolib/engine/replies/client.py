@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -39,6 +40,7 @@ from halolib.text import Codec
 
 log = logging.getLogger("halolib")
 LOST = "the engine stopped unexpectedly"
+_TOKENS_A_TURN = 32  # of the event loop; a whole step's would hold up the tokens that are due
 
 
 class Client(asyncio.Protocol):
@@ -52,6 +54,7 @@ class Client(asyncio.Protocol):
         self.receipts = 0  # how often the engine has been heard from
         self._turnstile = Turnstile()
         self._received = bytearray()
+        self._reading: Iterator[None] | None = None  # what is left to do for `_received`
         self._generating: dict[int, Reply] = {}
         self._meters: dict[int, Meter] = {}  # of the open replies
         self._unlisted = Meter()  # for services that the catalog lacks
@@ -135,14 +138,33 @@ class Client(asyncio.Protocol):
         self._transport = transport
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self.close(LOST)
+        try:
+            deque(self._reading or (), maxlen=0)  # the last tokens, and the engine's last word
+        finally:
+            self.close(LOST)
 
     def data_received(self, data: bytes) -> None:
         self.receipts += 1
         self._received += data
+        if self._reading is None:
+            self._reading = self._read()
+            self._read_some(self._reading)
+
+    def _read_some(self, reading: Iterator[None]) -> None:
+        try:
+            next(reading)
+        except StopIteration:
+            self._reading = None
+        except Exception:
+            self.close(LOST)  # some of a step's tokens are gone, so no reply can be trusted
+            raise
+        else:
+            asyncio.get_running_loop().call_soon(self._read_some, reading)
+
+    def _read(self) -> Iterator[None]:
         for message in take_messages(self._received):
             if isinstance(message, Turn):
-                self._deliver(message)
+                yield from self._deliver(message)
             elif isinstance(message, Logged):
                 logging.getLogger(message.logger).log(message.level, "%s", message.text)
             elif isinstance(message, Stopped):
@@ -176,14 +198,16 @@ class Client(asyncio.Protocol):
             return Unpaced(self._turnstile, stopwatch)
         return Pacer(pacing.period_ms(slo), self._turnstile, stopwatch, flush=pacing.flush)
 
-    def _deliver(self, turn: Turn) -> None:
+    def _deliver(self, turn: Turn) -> Iterator[None]:
         if self.watch is not None:
             self.watch(turn)
         generating, meters, endings = self._generating, self._meters, dict(turn.endings)
         for request_id, tokens in turn.cached:
             if (reply := generating.get(request_id)) is not None:
                 reply.cached_tokens = tokens
-        for request_id, token_id, release_ms in turn.tokens():
+        for place, (request_id, token_id, release_ms) in enumerate(turn.tokens()):
+            if place and not place % _TOKENS_A_TURN:
+                yield
             reply = generating.get(request_id)  # None if its cancellation is on the way
             if reply is not None:
                 meters[request_id].output_tokens += token_id >= 0  # see `Turn.failing`
