@@ -7,8 +7,10 @@ import pytest
 
 from halolib.engine.core import virtual
 from halolib.engine.replies import pacer as pacer_module
+from halolib.engine.replies import turnstile as turnstile_module
 from halolib.engine.replies.meters import Meter, Stopwatch
-from halolib.engine.replies.pacer import Pacer, Turnstile, Unpaced
+from halolib.engine.replies.pacer import Pacer, Unpaced
+from halolib.engine.replies.turnstile import Turnstile
 from halolib.slack import SLO, next_release_ms
 from tests.engine.clocks import JumpingSelector
 
@@ -28,7 +30,8 @@ def shown_ms(monkeypatch, meter):
     selector = JumpingSelector()
     events = asyncio.SelectorEventLoop(selector)
     monkeypatch.setattr(events, "time", lambda: selector.now_s)
-    monkeypatch.setattr(pacer_module, "now_ms", lambda: selector.now_s * 1000)
+    for module in (pacer_module, turnstile_module):
+        monkeypatch.setattr(module, "now_ms", lambda: selector.now_s * 1000)
 
     async def run(tokens, close_ms, flush=True, slo=SLO(90, 50), away_ms=0):  # noqa: B008
         parts, times = (Turnstile(), Stopwatch(meter, slo, 0.0)), []

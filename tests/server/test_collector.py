@@ -8,8 +8,9 @@ import pytest
 from halolib import SLO, Service
 from halolib.engine.core.messages import Ending, Request
 from halolib.engine.replies.meters import Meter, Stopwatch
-from halolib.engine.replies.pacer import Pacer, Turnstile
+from halolib.engine.replies.pacer import Pacer
 from halolib.engine.replies.reply import Reply, all_or_none
+from halolib.engine.replies.turnstile import Turnstile
 from halolib.engine.requests.faults import Busy
 from halolib.engine.requests.intake import Job
 from halolib.server.life import collector

@@ -13,8 +13,9 @@ from attrs import evolve
 from halolib.batching import Policy
 from halolib.engine.core.messages import Ending
 from halolib.engine.replies.meters import Meter, Stopwatch
-from halolib.engine.replies.pacer import Pacer, Turnstile, Unpaced
+from halolib.engine.replies.pacer import Pacer, Unpaced
 from halolib.engine.replies.reply import Chunk, Reply
+from halolib.engine.replies.turnstile import Turnstile
 from halolib.engine.requests.catalog import Catalog
 from halolib.engine.requests.faults import Unavailable
 from halolib.engine.requests.intake import Job
@@ -40,6 +41,7 @@ from halolib.text import Codec
 
 log = logging.getLogger("halolib")
 LOST = "the engine stopped unexpectedly"
+_WAY_IN_MS = 10.0  # a client's clock starts before ours: it must connect, and wait to be read
 _TOKENS_A_TURN = 32  # of the event loop; a whole step's would hold up the tokens that are due
 
 
@@ -77,7 +79,8 @@ class Client(asyncio.Protocol):
             raise Unavailable(self.stopped.result())
         job, meter = self._as_listed(job)
         reply, request = Reply(job, codec, self._pacer(job, meter)), job.request
-        self._send(request)
+        sent_ms = request.arrival_ms - min(self._pacing.margin_ms, _WAY_IN_MS)
+        self._send(evolve(request, arrival_ms=sent_ms))
         self._generating[request.id], self._meters[request.id] = reply, meter
         self.open_replies += 1
         meter.requests += 1

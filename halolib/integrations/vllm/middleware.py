@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from halolib.engine.replies.meters import Meter, Stopwatch
-from halolib.engine.replies.pacer import Turnstile
+from halolib.engine.replies.turnstile import Turnstile
 from halolib.engine.wire import now_ms
 from halolib.integrations.vllm.chunks import Usage
 from halolib.integrations.vllm.marks import Mark

@@ -6,7 +6,8 @@ from collections.abc import Awaitable, Callable, MutableMapping
 from typing import Any, NamedTuple
 
 from halolib.engine.replies.meters import Stopwatch
-from halolib.engine.replies.pacer import Pacer, Turnstile
+from halolib.engine.replies.pacer import Pacer
+from halolib.engine.replies.turnstile import Turnstile
 from halolib.engine.wire import now_ms
 from halolib.integrations.vllm.chunks import Chunk, Usage, by_token, parse
 from halolib.slack import SLO, Pacing, first_release_ms, next_release_ms

@@ -1,0 +1,81 @@
+"""The client against a scripted engine: what it sends, and how it reads a large step."""
+
+import asyncio
+from contextlib import ExitStack
+
+import numpy as np
+import pytest
+
+from halolib import SLO, Service
+from halolib.engine.core.messages import Ending, Output, Request
+from halolib.engine.replies.client import Client
+from halolib.engine.requests.intake import Job
+from halolib.engine.wire import Stopped, Turn, frame, take_messages
+from halolib.slack import Pacing
+from halolib.text.codec import IdCodec
+
+REPLIES = 300
+
+
+class Wire(asyncio.Transport):
+    def __init__(self):
+        self.sent = bytearray()
+
+    def write(self, data):
+        self.sent += data
+
+    def is_closing(self):
+        return False
+
+    def abort(self):
+        pass
+
+
+def job(request_id):
+    request = Request(id=request_id, service=0, arrival_ms=500.0, prompt=np.zeros(1, np.int32))
+    return Job(request, Service("a", slo=SLO(ttft_ms=1000, tbt_ms=50)), (), True)
+
+
+def step(token_id, endings=()):
+    ids = np.arange(REPLIES)
+    output = Output(ids, np.full(REPLIES, token_id), np.zeros(REPLIES), 0.0, list(endings))
+    return frame(Turn.of(output))
+
+
+def play(script, pacing=Pacing()):  # noqa: B008
+    async def run():
+        client, wire = Client(pacing), Wire()
+        client.connection_made(wire)
+        with ExitStack() as stack:
+            replies = [stack.enter_context(client.open(job(i), IdCodec())) for i in range(REPLIES)]
+            await asyncio.wait_for(script(client, replies, wire), 60)
+
+    asyncio.run(run())
+
+
+def test_a_large_step_leaves_turns_for_other_work_and_keeps_its_order():
+    async def script(client, replies, _):
+        client.data_received(step(1))
+        assert 0 < sum(reply.tokens for reply in replies) < REPLIES / 4
+        client.data_received(step(2, [(i, Ending.LENGTH) for i in range(REPLIES)]))
+        assert [(await reply.whole()).token_ids for reply in replies] == [[1, 2]] * REPLIES
+
+    play(script)
+
+
+def test_an_engine_that_hangs_up_is_heard_to_the_end():
+    async def script(client, replies, _):
+        client.data_received(step(1) + frame(Stopped("out of memory")))
+        client.connection_lost(None)
+        assert [reply.tokens for reply in replies] == [1] * REPLIES
+        assert await client.stopped == "out of memory"
+
+    play(script)
+
+
+@pytest.mark.parametrize(("margin_ms", "told_ms"), [(0, 500), (4, 496), (300, 490)])
+def test_the_scheduler_allows_for_a_requests_way_in(margin_ms, told_ms):
+    async def script(_, __, wire):
+        assert {request.arrival_ms for request in take_messages(wire.sent)} == {told_ms}
+
+    play(script, Pacing(margin_ms=margin_ms))
