@@ -15,7 +15,7 @@ from attrs import frozen
 from halolib.engine.wire import Ready, Reschedule
 from halolib.errors import HaloError
 from halolib.evaluation.live import figures
-from halolib.evaluation.live.causes import causes_of
+from halolib.evaluation.live.causes import causes_of, end_lags_ms
 from halolib.evaluation.live.child import Child
 from halolib.evaluation.live.conduct import Observed, conduct
 from halolib.evaluation.live.target import SMALLEST_VOCAB, Target, api_url, checked
@@ -106,6 +106,7 @@ class OwnBench(Bench):
             step_tokens=getattr(policy, "step_tokens", None),
             paced=pacing != pacing.unpaced(),
             late_by_cause=causes_of(observed, journal, slos, pacing),
+            end_lag=figures.Lag.of(end_lags_ms(observed, journal)),
             loop_lag=figures.loop_lag(journal.lags_ms - (observed.zero_ms, 0), load),
             cpu_share=round(journal.cpu_share, 3),
             longest_gc_ms=round(journal.longest_gc_ms, 2),

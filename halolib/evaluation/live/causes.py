@@ -50,6 +50,14 @@ def causes_of(observed: Observed, journal: Journal, slos: Sequence[SLO], pacing:
     return Causes(**counts)
 
 
+def end_lags_ms(observed: Observed, journal: Journal) -> Floats:
+    """For each scored reply, how long after its last token was generated the client saw it."""
+    ids, generated_ms, _ = _by_request(journal.turns, observed.zero_ms)
+    done = [r for r in observed.records if r.errand.scored and r.finished and len(r.token_ms)]
+    lasts = ids.searchsorted([journal.request_ids[r.response_id] for r in done], "right") - 1
+    return np.array([record.token_ms[-1] for record in done]) - generated_ms[lasts]
+
+
 def _by_request(turns: Sequence[Turn], zero_ms: float) -> tuple[np.ndarray, Floats, Floats]:
     ids = np.frombuffer(b"".join(turn.request_ids for turn in turns), np.int64)
     release_ms = np.frombuffer(b"".join(turn.release_ms for turn in turns), np.float64)

@@ -87,6 +87,10 @@ def _of_inside(inside: Inside) -> Iterator[str]:
         f"Server's lag, p99 / most: {lag.p99_ms:.1f} / {lag.max_ms:.1f} ms, with its HTTP process "
         f"on {inside.cpu_share:.0%} of a core."
     )
+    yield (
+        f"A reply ended {inside.end_lag.p99_ms:.1f} / {inside.end_lag.max_ms:.1f} ms after its "
+        "last token was generated."
+    )
     if any(inside.late_by_cause):
         yield (
             f"Requests with a late token: {engine:,} generated late, {server:,} held up in the "

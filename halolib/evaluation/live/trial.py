@@ -54,6 +54,7 @@ class Inside(NamedTuple):
     step_tokens: int | None
     paced: bool
     late_by_cause: Causes
+    end_lag: Lag  # from the generation of a reply's last token until its client has it
     loop_lag: Lag  # of the HTTP process, as are the next two
     cpu_share: float
     longest_gc_ms: float

@@ -4,7 +4,7 @@ import pytest
 from halolib import SLO
 from halolib.engine.core.messages import Output
 from halolib.engine.wire import Turn
-from halolib.evaluation.live.causes import causes_of
+from halolib.evaluation.live.causes import causes_of, end_lags_ms
 from halolib.evaluation.live.conduct import Observed
 from halolib.evaluation.live.figures import cautions, throughput_of
 from halolib.evaluation.live.sender import Errand, Record
@@ -52,6 +52,13 @@ def test_throughput_counts_what_came_in_the_window():
 def test_a_slow_generator_owns_up(changes, warned):
     said = " ".join(cautions(observed([1100, 1140, 1180], **changes), LOAD))
     assert ("generator is a bottleneck" in said) == warned
+
+
+def test_the_lag_of_a_replys_end_runs_from_its_own_last_token():
+    seen, kept = observed([1200, 1240, 1250]), journal([1100, 1140, 1180], CALM)
+    later = np.array([9])
+    kept.turns.append(Turn.of(Output(later, later, np.zeros(1), ZERO_MS + 1220, [])))
+    assert end_lags_ms(seen, kept).tolist() == [70]
 
 
 STALL = [[1175.0, 25.0]]
