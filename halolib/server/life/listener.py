@@ -1,7 +1,9 @@
 """The listening socket, opened before anything slow so that a port in use is told at once."""
 
 import errno
+import fcntl
 import ipaddress
+import os
 import resource
 import socket
 from contextlib import suppress
@@ -40,9 +42,17 @@ def is_loopback(listener: socket.socket) -> bool:
 
 
 def allow_many_connections() -> None:
-    """Each stream is an open file, and the usual soft limit is only 1,024."""
+    """Each stream is an open file, and the usual soft limit is only 1,024.
+
+    The table of open files is also grown now. Linux would double it as streams came, and each time
+    stop a process that has threads for 10 to 25 ms, which makes most of its open streams late.
+    """
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
     if 0 <= soft < wanted:
         with suppress(OSError, ValueError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+            soft = wanted
+    with suppress(OSError), socket.socket(socket.AF_UNIX) as any_file:
+        last = (soft if 0 <= soft < wanted else wanted) - 1
+        os.close(fcntl.fcntl(any_file, fcntl.F_DUPFD_CLOEXEC, last))
