@@ -149,7 +149,7 @@ def test_slos_out_of_reach_are_estimated_for_the_services_that_have_one(tmp_path
     taken_tokens = memory["adapters_bytes"] // memory["kv_token_bytes"]
     assert hardware["kv_tokens"] == load_profile("a100").kv_tokens - taken_tokens
     text = check(recipe).stdout
-    assert "Estimated for NVIDIA H100 80GB, which is assumed" in text
+    assert "Estimated for NVIDIA H100 80GB HBM3, which is assumed" in text
     assert 'service "hasty": its TBT of 3 ms cannot be kept' in text
     assert findings(write(tmp_path, 'RandomModel("llama3-8b")', '[Service("spare")]'))["ok"]
 
