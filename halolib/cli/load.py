@@ -1,8 +1,9 @@
 """`halo bench serve`."""
 
 import json
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+import signal
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -102,7 +103,7 @@ def bench_serve(**flags: Any) -> None:
     trials, results = _trials(recipe, flags), []
     for caution in left_out(recipe):
         _say(caution)
-    with _open_bench(recipe, trials, flags) as bench:
+    with _unwinding_on_sigterm(), _open_bench(recipe, trials, flags) as bench:
         try:
             for number, trial in enumerate(trials, 1):
                 _say(f"run {number} of {len(trials)}: {trial.rate:g} req/s")
@@ -113,6 +114,21 @@ def bench_serve(**flags: Any) -> None:
         finally:  # a sweep that breaks off keeps the runs that it finished
             if results:
                 _show_all(bench, results, len(trials) > 1, flags)
+
+
+@contextmanager
+def _unwinding_on_sigterm() -> Iterator[None]:
+    """So that a sweep which meets a job's time limit still prints what it finished."""
+
+    def unwind(number: int, _: object) -> None:
+        signal.signal(number, lambda *_: None)  # `timeout` sends it twice
+        raise SystemExit(128 + number)
+
+    before = signal.signal(signal.SIGTERM, unwind)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def _trials(recipe: Recipe, flags: dict[str, Any]) -> list["Trial"]:

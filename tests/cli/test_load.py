@@ -2,6 +2,8 @@
 
 import json
 import socket
+import subprocess
+import sys
 
 import psutil
 import pytest
@@ -74,6 +76,28 @@ def test_a_sweep_of_our_own_server_loads_once_and_sends_the_simulators_requests(
         assert ("overruns" in run["server"]["engine"]) == (run["policy"] == "guard")
     assert "fcfs at 32 tokens, unpaced" in page.read_text()
     assert list(runs[0]["services"]) == ["strict", "easy"]
+
+
+def test_a_run_names_the_budget_that_was_applied_and_predicts_replies_that_are_cut_short(recipe):
+    capped = RECIPE.replace("length_caps=(40, 6)", "max_tokens=1").replace("STRICT", "easy")
+    recipe.write_text(capped)
+    run = scored(recipe, "--policy", "fcfs:99999", "--predict", "--rate", "5", "--duration", "2")[1]
+    assert 0 < run["step_tokens"] < 99999
+    requests, tokens = run["predicted"]["throughput"].values()
+    assert requests == tokens > 0
+
+
+def test_a_sweep_that_is_terminated_prints_the_runs_that_it_finished(recipe):
+    program = [sys.executable, "-c", "from halolib.cli import main; main()", "bench", "serve"]
+    with foreign() as server:
+        command = [*program, recipe, *SHORT, "--url", server.url, "--seed", "0," * 50 + "0"]
+        pipe = subprocess.PIPE
+        with subprocess.Popen(command, stdout=pipe, stderr=pipe, text=True) as sweep:
+            assert any(line.startswith("run 2 of") for line in sweep.stderr)
+            sweep.terminate()
+            printed = sweep.communicate(timeout=60)[0]
+    assert sweep.returncode == 143
+    assert 1 <= len(json.loads(printed)) < 51
 
 
 def test_a_slow_server_slows_no_arrival_and_its_misses_are_scored(recipe):

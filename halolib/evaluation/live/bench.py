@@ -100,10 +100,11 @@ class OwnBench(Bench):
         observed = self._observe(trial, load, watch)
         journal: hosted.Journal = self.server.ask(None)
         slos = list(slos_of(self.recipe).values())
+        budget = getattr(policy, "step_tokens", None)
         inside = Inside(
             hardware=self.ready.profile.hardware,
             policy=policy.name,
-            step_tokens=getattr(policy, "step_tokens", None),
+            step_tokens=budget and min(budget, self.ready.limits.step_tokens),
             paced=pacing != pacing.unpaced(),
             late_by_cause=causes_of(observed, journal, slos, pacing),
             end_lag=figures.Lag.of(end_lags_ms(observed, journal)),

@@ -20,8 +20,9 @@ def predict(recipe: Recipe, ready: Ready, trial: Trial) -> Prediction:
     workload = trial.workload(recipe, ready.limits.context)
     load = workload.at(trial.rate)
     replies = server.start(load.traffic).run(load.end_ms).replies()
+    whole = Ending.STOP, Ending.LENGTH
     seen = (
-        (replies.token_ms[replies.span(i)], replies.tokens.item(i), ending == Ending.STOP)
+        (replies.token_ms[replies.span(i)], replies.tokens.item(i), ending in whole)
         for i, ending in enumerate(replies.ending.tolist())
     )
     return Prediction(simulate(server, workload, trial.rate).score.clean, throughput_of(seen, load))

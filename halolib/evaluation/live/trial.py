@@ -51,7 +51,7 @@ class Inside(NamedTuple):
 
     hardware: str
     policy: str
-    step_tokens: int | None
+    step_tokens: int | None  # the policy's budget, or the executor's limit if that is less
     paced: bool
     late_by_cause: Causes
     end_lag: Lag  # from the generation of a reply's last token until its client has it
