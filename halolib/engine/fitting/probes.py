@@ -35,7 +35,7 @@ def chunk(tokens: int, start: int, beside: Probe | None = None) -> Probe:
     return Probe(starts, counts)
 
 
-class Stopwatch:
+class Prober:
     """Times probes on an executor that serves no request yet. `room` is each row's tokens."""
 
     def __init__(

@@ -5,7 +5,7 @@ from itertools import cycle
 from statistics import median_low
 
 from halolib.batching import CostModel
-from halolib.engine.fitting.probes import Probe, Stopwatch, chunk, decodes
+from halolib.engine.fitting.probes import Probe, Prober, chunk, decodes
 from halolib.profiles.fit import Timing, fit_cost
 from halolib.step import Executor
 
@@ -20,25 +20,25 @@ def measure_cost(
     executor: Executor, clock: Callable[[], float], *, vocab: int = 1, services: int = 1
 ) -> CostModel:
     """Time real steps and fit them. It overwrites the KV pool, so no request may be running."""
-    watch, began_ms = Stopwatch(executor, clock, vocab, services), clock()
-    least_ms = min(timing.step_ms for timing in watch.time([decodes(1, 1)] * 3))
+    prober, began_ms = Prober(executor, clock, vocab, services), clock()
+    least_ms = min(timing.step_ms for timing in prober.time([decodes(1, 1)] * 3))
     budget_ms = min(_BUDGET_MS, _BUDGET_STEPS[executor.overlaps] * least_ms)
-    most = min(executor.limits.step_tokens, int(watch.room.sum()))
-    tokens, step_ms = _largest_step(watch, most, enough_ms=max(budget_ms / 50, 3 * least_ms))
+    most = min(executor.limits.step_tokens, int(prober.room.sum()))
+    tokens, step_ms = _largest_step(prober, most, enough_ms=max(budget_ms / 50, 3 * least_ms))
     if executor.overlaps:
-        _warm(watch, tokens, _WARM_SHARE * budget_ms)
-    rows = min(len(watch.room), max(1, tokens // 4))
-    context, page_tokens = min(_DEEP, int(watch.room[:rows].min())), executor.limits.page_tokens
+        _warm(prober, tokens, _WARM_SHARE * budget_ms)
+    rows = min(len(prober.room), max(1, tokens // 4))
+    context, page_tokens = min(_DEEP, int(prober.room[:rows].min())), executor.limits.page_tokens
     paging_ms = context / page_tokens * (least_ms + (step_ms - least_ms) * rows / tokens)
     # A CPU too slow for this is bound by arithmetic, so that it matters little which page it reads.
     if executor.overlaps or paging_ms <= _PAGES_SHARE * budget_ms:
-        context = _give_pages(watch, rows, page_tokens, _PAGES_SHARE * budget_ms)
-    needed, further = _probes(watch, tokens, rows, context)
-    first = watch.time(needed)
+        context = _give_pages(prober, rows, page_tokens, _PAGES_SHARE * budget_ms)
+    needed, further = _probes(prober, tokens, rows, context)
+    first = prober.time(needed)
     if (left_ms := _PASS_SHARE * budget_ms - _total_ms(first)) > 0:
-        first += watch.time(further, left_ms)
+        first += prober.time(further, left_ms)
     repeats = 2 if clock() - began_ms + 2 * _total_ms(first) <= budget_ms else 1
-    again = watch.time([*needed, *further][: len(first)] * repeats)
+    again = prober.time([*needed, *further][: len(first)] * repeats)
     return fit_cost([_typical([one, *again[i :: len(first)]]) for i, one in enumerate(first)])
 
 
@@ -51,37 +51,37 @@ def _typical(repeats: list[Timing]) -> Timing:
     return repeats[0]._replace(step_ms=median_low(timing.step_ms for timing in repeats))
 
 
-def _largest_step(watch: Stopwatch, most: int, enough_ms: float) -> tuple[int, float]:
+def _largest_step(prober: Prober, most: int, enough_ms: float) -> tuple[int, float]:
     """Double a prefill until it takes `enough_ms` twice running; return its tokens and time."""
     tokens = min(16, most)
     while True:
-        step_ms = watch.time([watch.prefill(tokens)])[0].step_ms
+        step_ms = prober.time([prober.prefill(tokens)])[0].step_ms
         if step_ms >= enough_ms:
-            step_ms = min(step_ms, watch.time([watch.prefill(tokens)])[0].step_ms)
+            step_ms = min(step_ms, prober.time([prober.prefill(tokens)])[0].step_ms)
         if step_ms >= enough_ms or tokens == most:
             return tokens, step_ms
         tokens = min(2 * tokens, most)
 
 
-def _warm(watch: Stopwatch, tokens: int, within_ms: float) -> None:
+def _warm(prober: Prober, tokens: int, within_ms: float) -> None:
     """Prefill the long row over and over: a GPU lowers its clock under sustained load."""
-    room = int(watch.room[0])
+    room = int(prober.room[0])
     chunks = [chunk(min(tokens, room - start), start) for start in range(0, room, tokens)]
-    watch.time(cycle(chunks), within_ms)
+    prober.time(cycle(chunks), within_ms)
 
 
-def _give_pages(watch: Stopwatch, rows: int, page_tokens: int, within_ms: float) -> int:
+def _give_pages(prober: Prober, rows: int, page_tokens: int, within_ms: float) -> int:
     """Lengthen the first `rows` rows by a page a step, and return the context that they reach.
 
     A device learns a row's pages from the tokens that pass through it, and reads page 0 otherwise.
     """
-    room = int(watch.room[:rows].min())
+    room = int(prober.room[:rows].min())
     touches = (decodes(rows, start + 1) for start in range(0, room, page_tokens))
-    return min(room, len(watch.time(touches, within_ms)) * page_tokens)
+    return min(room, len(prober.time(touches, within_ms)) * page_tokens)
 
 
 def _probes(
-    watch: Stopwatch, tokens: int, rows: int, context: int
+    prober: Prober, tokens: int, rows: int, context: int
 ) -> tuple[list[Probe], list[Probe]]:
     """The probes that tell the terms apart, and those that refine them, most useful first.
 
@@ -95,11 +95,11 @@ def _probes(
         count = min(part(tokens, token_share), room)
         return chunk(count, min(start, room - count), decodes(part(rows, row_share), context))
 
-    room = int(watch.room[0])
+    room = int(prober.room[0])
     needed = [
         decodes(1, part(context, 1 / 8)),
-        watch.prefill(tokens),
-        watch.prefill(part(tokens, 1 / 4)),
+        prober.prefill(tokens),
+        prober.prefill(part(tokens, 1 / 4)),
         decodes(rows, part(context, 1 / 8)),
         decodes(rows, context),
         mixed(1 / 2, 0, start=_FAR),
@@ -107,7 +107,7 @@ def _probes(
     further = [
         *(mixed(*shares) for shares in [(0.3, 0.45), (0.14, 0.3), (0.06, 0.2)]),
         *(decodes(part(rows, share), context) for share in (0.55, 0.28, 0.11, 0.03)),
-        *(watch.prefill(part(tokens, share)) for share in (0.41, 0.17, 0.08)),
+        *(prober.prefill(part(tokens, share)) for share in (0.41, 0.17, 0.08)),
         mixed(0.2, 0, start=2 * _FAR),
     ]
     return needed, further
