@@ -8,6 +8,7 @@ import numpy as np
 from halolib.batching import CostModel
 from halolib.engine.core.loop import Loop
 from halolib.engine.core.messages import Ending, Request
+from halolib.errors import HaloError
 from halolib.slack import SLO, Pacing
 from halolib.step import NOT_FINITE, UNREAD, Limits
 
@@ -100,6 +101,29 @@ class HashExecutor:
         tokens, end_ms = self.in_flight.popleft()
         self.now_ms = max(self.now_ms, end_ms)
         return np.array(tokens, np.int32)
+
+
+class HashAdapters:
+    """Room for three adapters on a `HashExecutor`. One that is half installed gives nonsense."""
+
+    def __init__(self, weights):
+        self._weights = weights
+
+    def fingerprint(self, slot):
+        return bytes([self._weights[slot]])
+
+    def prepare(self, name, source):
+        return source.seed if source else 0
+
+    def install(self, slot, prepared):
+        if prepared and sum(map(bool, self._weights.values())) >= 3:
+            raise HaloError("no room")
+        self._weights[slot] = 50
+        yield
+        self._weights[slot] = prepared
+
+    def release(self, slot):
+        self._weights[slot] = 0
 
 
 class Rig:

@@ -25,7 +25,6 @@ from halolib.engine.core.messages import Ending
 from halolib.engine.driving import services
 from halolib.engine.driving.services import Services
 from halolib.engine.wire import Load, Unload
-from halolib.errors import HaloError
 from halolib.models import build_executor
 from tests import tiny
 from tests.engine import fakes
@@ -55,29 +54,6 @@ class Evicting(Policy):
         return self.inner.plan(state, view)
 
 
-class HashAdapters:
-    """Room for three adapters on a `HashExecutor`. One that is half installed gives nonsense."""
-
-    def __init__(self, weights):
-        self._weights = weights
-
-    def fingerprint(self, slot):
-        return bytes([self._weights[slot]])
-
-    def prepare(self, name, source):
-        return source.seed if source else 0
-
-    def install(self, slot, prepared):
-        if prepared and sum(map(bool, self._weights.values())) >= 3:
-            raise HaloError("no room")
-        self._weights[slot] = 50
-        yield
-        self._weights[slot] = prepared
-
-    def release(self, slot):
-        self._weights[slot] = 0
-
-
 class HashWorld:
     page_tokens, context, cost = 4, 24, fakes.COST
     recipe = Recipe(RandomModel("llama3-8b"), [Service("base", slo=PATIENT[0])])
@@ -85,7 +61,7 @@ class HashWorld:
     def executor(self, overlaps, spare_pages):
         sizes = fakes.limits(context=24, kv_pages=6 + spare_pages, step_tokens=9, rows=16)
         executor = fakes.HashExecutor(sizes, overlaps, 50.0)
-        executor.adapters = HashAdapters(executor.weights)
+        executor.adapters = fakes.HashAdapters(executor.weights)
         return executor
 
     def adapter(self, seed):

@@ -64,7 +64,7 @@ class Loop:
         reserve: Sequence[Reserve] = (),
         fingerprints: Sequence[bytes] = (),
     ) -> None:
-        self._setup = Setup(
+        setup = Setup(
             slos=tuple(slos),
             pacing=pacing,
             limits=executor.limits,
@@ -72,10 +72,10 @@ class Loop:
             reserve=tuple(reserve),
         )
         self._policy = resolve_policy(policy)
-        self._state = self._policy.init(self._setup)
+        self._state = self._policy.init(setup)
         self._executor = executor
         self._clock = clock
-        self._roster = Roster(self._setup, fingerprints)
+        self._roster = Roster(setup, fingerprints)
         self._correction = Correction()  # for best-effort work; a policy keeps its own
         self._cached: list[tuple[int, int]] = []
         self._flight: _Flight | None = None
@@ -110,10 +110,16 @@ class Loop:
     def reconfigure(
         self, slos: Sequence[SLO | None], reserve: Sequence[Reserve], fingerprints: Sequence[bytes]
     ) -> None:
-        """Add services at the end, or change those that have no request."""
-        self._setup = evolve(self._setup, slos=tuple(slos), reserve=tuple(reserve))
-        self._state = self._policy.reconfigure(self._state, self._setup)
-        self._roster.setup, self._roster.fingerprints = self._setup, fingerprints
+        """Add services at the end, or change those that have no request: all or nothing."""
+        setup = evolve(self._roster.setup, slos=tuple(slos), reserve=tuple(reserve))
+        try:
+            self._state = self._policy.reconfigure(self._state, setup)
+        except Exception as error:
+            raise HaloError(
+                f'policy "{self._policy.name}": reconfigure raised {error!r}; it, or init in its '
+                "absence, must take any services, best-effort ones too"
+            ) from error
+        self._roster.setup, self._roster.fingerprints = setup, fingerprints
 
     def turn_away(self, request_id: int, ending: Ending) -> None:
         """End a request that was never submitted, in the next output."""
@@ -147,7 +153,7 @@ class Loop:
         if roster.fingerprints:
             roster.pool.look_up(roster.by_arrival)
         view = View(
-            self._setup,
+            roster.setup,
             self.table,
             roster.by_arrival,
             roster.pool.free_pages,
@@ -164,7 +170,7 @@ class Loop:
 
     def _share(self, view: View) -> Plan:
         """The policy's plan for the promised requests, and the others in what that leaves."""
-        pool, cost = self._roster.pool, self._setup.cost
+        pool, cost = self._roster.pool, view.setup.cost
         others = pool.best_effort[view.rows]
         promised, plan = view._replace(rows=view.rows[~others]), _NOTHING
         promised.rows.flags.writeable = False  # or a compiled policy would be compiled again
@@ -185,7 +191,7 @@ class Loop:
     def _checked(self, plan: Plan, free_pages: int) -> Plan:
         roster = self._roster
         try:
-            return checked(plan, roster.table, roster.plannable, free_pages, self._setup.limits)
+            return checked(plan, roster.table, roster.plannable, free_pages, roster.setup.limits)
         except HaloError as fault:
             raise HaloError(f'policy "{self._policy.name}": its plan {fault}') from None
 
@@ -248,14 +254,14 @@ class Loop:
         self._last_step_ms, self._last_end_ms = end_ms - start_ms, end_ms
         step = Observation(rows, ids, flight.starts, flight.plan.counts, start_ms, end_ms)
         self._state = self._policy.observe(self._state, self.table, step)
-        if self._roster.best_effort_rows and self._setup.cost:
-            self._correction = self._correction.after(self._setup.cost.scaled(1.0), step)
+        if self._roster.best_effort_rows and (cost := self._roster.setup.cost):
+            self._correction = self._correction.after(cost.scaled(1.0), step)
 
     def _started_ms(self, flight: _Flight) -> float:
         return max(flight.launched_ms, self._last_end_ms)
 
     def _delays(self) -> progress.Delays:
-        loaded = len(self._roster.row_of) >= self._setup.pacing.hold_from_requests
+        loaded = len(self._roster.row_of) >= self._roster.setup.pacing.hold_from_requests
         return self._loaded_delays if loaded else self._idle_delays
 
     def _take_news(self) -> tuple[list[tuple[int, Ending]], list[tuple[int, int]]]:
@@ -270,8 +276,8 @@ class Loop:
         samples = progress.advance(roster.table, roster.resident.token_ids, none, none)[3]
         roster.pool.look_up(roster.by_arrival)
         roster.pool.claim(none, none)
-        if any(map(self._setup.is_best_effort, range(len(self._setup.slos)))):
-            self._share(View(self._setup, self.table, roster.by_arrival, 0, 0.0, 0.0))
+        if any(map(roster.setup.is_best_effort, range(len(roster.setup.slos)))):
+            self._share(View(roster.setup, self.table, roster.by_arrival, 0, 0.0, 0.0))
         roster.retire(none)
         columns = none, none, none, samples
         progress.project(roster.table, roster.answers, columns, 0.0, delays)

@@ -120,8 +120,12 @@ class Services:
         except HaloError as fault:
             return Loaded(order.number, str(fault))
         self._slots[slot : slot + 1] = [service]
+        try:
+            self.loop.reconfigure(*self._columns())
+        except HaloError as fault:
+            self._release(slot)
+            return Loaded(order.number, str(fault))
         self._slot_of[order.number] = slot
-        self.loop.reconfigure(*self._columns())
         self._warn_of_impossible([slot])
         return Loaded(order.number, None)
 
@@ -129,10 +133,16 @@ class Services:
         table = self.loop.table
         for slot in self._leaving - set(table.service[table.request_id >= 0].tolist()):
             self._leaving.remove(slot)
-            self._slots[slot] = None
-            if self._adapters is not None:
-                self._adapters.release(slot)
-            self.loop.reconfigure(*self._columns())
+            self._release(slot)
+            try:
+                self.loop.reconfigure(*self._columns())
+            except HaloError as fault:  # it goes on planning for a service that gets no request
+                _log.warning("an unloaded service is still known to %s", fault)
+
+    def _release(self, slot: int) -> None:
+        self._slots[slot] = None
+        if self._adapters is not None:
+            self._adapters.release(slot)
 
     def _columns(self) -> tuple[list[SLO | None], list[Reserve], list[bytes]]:
         slots, adapters = self._slots, self._adapters if self._caches else None

@@ -1,0 +1,63 @@
+"""Loading and unloading under a user's policy that cannot follow."""
+
+from halolib import SLO, RandomAdapter, RandomModel, Recipe, Service
+from halolib.batching import Policy, fill
+from halolib.engine.driving.services import Services
+from halolib.engine.wire import Load, Unload
+from tests.engine import fakes
+
+
+class Fussy(Policy):
+    def init(self, setup):
+        return [{1e5: "slow"}[slo.tbt_ms] for slo in setup.slos]  # it knows one TBT, and no other
+
+    def plan(self, state, view):
+        return fill(view, view.rows, 64), state
+
+
+def start():
+    executor = fakes.HashExecutor(fakes.limits(), overlaps=False, step_ms=50.0)
+    executor.adapters = fakes.HashAdapters(executor.weights)
+    recipe = Recipe(RandomModel("llama3-8b"), [Service("base", slo=SLO(1e6, 1e5))], policy=Fussy())
+    return Services(recipe, executor, fakes.COST), executor
+
+
+def order(services, change):
+    services.change(change)
+    answers = []
+    while services.changing:
+        answers += services.advance()
+    return [answer.fault for answer in answers]
+
+
+def load(services, number, slo):
+    return order(services, Load(number, Service("new", RandomAdapter(seed=number), slo=slo)))
+
+
+def assert_it_answers(services, number):
+    request, tokens = fakes.request(0, service=number, max_tokens=4), []
+    services.submit(request)
+    while services.loop.busy:
+        tokens += services.loop.step().token_ids.tolist()
+    assert tokens == fakes.solo(request, 64, weights=number)[0]
+
+
+def test_a_load_that_the_policy_raises_on_is_refused_and_changes_nothing():
+    services, executor = start()
+    [fault] = load(services, 1, slo=None)
+    assert 'policy "fussy": reconfigure raised KeyError' in fault
+    assert not any(executor.weights.values())
+    assert list(services.vitals(0.0).services) == [0]
+    assert load(services, 2, SLO(1e6, 1e5)) == [None]
+    assert_it_answers(services, 2)
+
+
+def test_an_unload_that_the_policy_raises_on_is_logged_and_frees_the_slot(caplog):
+    services, executor = start()
+    load(services, 1, SLO(1e6, 1e5))
+    order(services, Unload(1))
+    assert 'policy "fussy": reconfigure raised KeyError' in caplog.text
+    assert not any(executor.weights.values())
+    assert_it_answers(services, 0)
+    assert load(services, 2, SLO(1e6, 1e5)) == [None]
+    assert_it_answers(services, 2)
