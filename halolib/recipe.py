@@ -16,6 +16,7 @@ from halolib.shapes import NAMED_SHAPES, ModelShape
 from halolib.slack import SLO, Pacing
 
 DTYPES = ("float32", "bfloat16", "float16")
+_MOST_RANKS = 1 << 20  # beyond any device's memory, yet small enough to count its bytes
 
 
 def _require(holds: object, what: str, wanted: str, value: object) -> None:
@@ -26,6 +27,11 @@ def _require(holds: object, what: str, wanted: str, value: object) -> None:
 def _require_count(what: str, value: object, least: int = 1) -> None:
     holds = type(value) is int and value >= least
     _require(holds, what, f"a whole number of at least {least}", value)
+
+
+def _require_ranks(what: str, value: int, least: int) -> None:
+    _require_count(what, value, least)
+    _require(value <= _MOST_RANKS, what, f"at most {_MOST_RANKS:,}", value)
 
 
 def _require_source(what: str, source: object, random_kind: type) -> None:
@@ -68,7 +74,7 @@ class RandomAdapter:
     seed: int = 0
 
     def __attrs_post_init__(self) -> None:
-        _require_count("RandomAdapter: rank", self.rank)
+        _require_ranks("RandomAdapter: rank", self.rank, least=1)
         _require_count("RandomAdapter: seed", self.seed, least=0)
 
 
@@ -190,7 +196,7 @@ class Recipe:
         for name in ("max_context", "kv_tokens"):
             if getattr(self, name) is not None:
                 _require_count(name, getattr(self, name), least=2)
-        _require_count("spare_ranks", self.spare_ranks, least=0)
+        _require_ranks("spare_ranks", self.spare_ranks, least=0)
         _require_count("tensor_parallel", self.tensor_parallel)
 
     def _check_scheduling(self) -> None:

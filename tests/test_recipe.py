@@ -66,6 +66,8 @@ def test_a_recipe_saved_on_windows_loads(file):
         ("Recipe('llama3-8b', one)", 'RandomModel("llama3-8b")'),
         ("RandomModel('llama')", "use llama3-8b"),
         ("RandomAdapter(rank=0)", "rank must be"),
+        ("RandomAdapter(rank=10**18)", "rank must be at most 1,048,576"),
+        ("Recipe('base', one, spare_ranks=10**18)", "spare_ranks must be at most"),
         ("Recipe(7, one)", "model must be"),
         ("Recipe('', one)", "model must be"),
         ("Recipe('base', one * 2)", 'two services are named "a"'),
