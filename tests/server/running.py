@@ -15,13 +15,16 @@ from prometheus_client.parser import text_string_to_metric_families
 ROOT = Path(__file__).parents[2]
 
 # A policy in the recipe's own file. It slows each step, notes who is in the server, refuses the
-# service "full", and keeps the service "parked" queued behind anybody else.
+# service "full", and keeps the service "parked" queued behind anybody else. Each is an index.
 PROBE = """
 import pathlib, time
 from halolib import *
 from halolib.batching import Plan, Policy, fcfs
 
 class Probe(Policy):
+    def __init__(self, full=-1, parked=-1):
+        self.full, self.parked = full, parked
+
     def init(self, setup):
         return fcfs().init(setup)
 
@@ -30,10 +33,9 @@ class Probe(Policy):
         table, rows = view.table, view.rows
         with pathlib.Path(__file__).with_name("steps").open("a") as steps:
             print(table.prompt_tokens[rows].tolist(), file=steps)
-        names = [recipe_names[i] for i in table.service[rows]]
-        if "full" in names:
-            return Plan(rows[:0], rows[:0], refuse=rows[[n == "full" for n in names]]), state
-        others = rows[[n != "parked" for n in names]]
+        if len(refused := rows[table.service[rows] == self.full]):
+            return Plan(rows[:0], rows[:0], refuse=refused), state
+        others = rows[table.service[rows] != self.parked]
         return fcfs().plan(state, view._replace(rows=others if len(others) else rows))
 
 slo = SLO(ttft_ms=60_000, tbt_ms=30)

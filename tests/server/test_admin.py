@@ -10,17 +10,9 @@ from tests import tiny
 from tests.server.running import PROBE, events, halo_serve, until
 
 RECIPE = """
-class Slow(Policy):
-    def init(self, setup):
-        return fcfs().init(setup)
-
-    def plan(self, state, view):
-        time.sleep(0.005)
-        return fcfs().plan(state, view)
-
 services = [Service("base", slo=slo), Service("old", adapter="adapters/old", slo=slo)]
 recipe = Recipe(
-    "model", services, device="cpu", kv_tokens=8192, policy=Slow(),
+    "model", services, device="cpu", kv_tokens=8192, policy=Probe(),
     adapter_folders=["adapters"], spare_ranks=16,
 )
 """

@@ -12,7 +12,6 @@ from halolib.shapes import ModelShape
 shape = ModelShape(
     hidden=32, layers=1, heads=2, kv_heads=1, head_dim=16, ffn=32, vocab=100, max_context=4096
 )
-recipe_names = ["noise"]
 recipe = Recipe(
     RandomModel(shape), [Service("noise", slo=slo)], device="cpu", kv_tokens=8192, policy=Probe()
 )

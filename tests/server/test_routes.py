@@ -8,7 +8,6 @@ from tests import tiny
 from tests.server.running import PROBE, events, halo_serve, until
 
 RECIPE = """
-recipe_names = ["tuned", "base", "short", "full", "parked"]
 services = [
     Service("tuned", adapter="adapter", slo=slo),
     Service("base", slo=slo),
@@ -16,7 +15,7 @@ services = [
     Service("full", slo=slo),
     Service("parked", slo=slo),
 ]
-recipe = Recipe("model", services, device="cpu", kv_tokens=16384, policy=Probe())
+recipe = Recipe("model", services, device="cpu", kv_tokens=16384, policy=Probe(full=3, parked=4))
 """
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 MESSAGES = [{"role": "user", "content": "a private matter"}]
