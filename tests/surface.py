@@ -8,6 +8,7 @@ import attrs
 import click
 
 from halolib.cli import main
+from halolib.integrations import vllm
 from halolib.server.routes import make_app
 
 PACKAGES = ("", ".slack", ".batching", ".partition", ".profiles", ".testing", ".evaluation")
@@ -23,6 +24,7 @@ def public_objects():
 def surface():
     for path, value in public_objects():
         yield from _described(path, value)
+    yield from (f"{vllm.__name__}.{name}" for name in vllm.__all__)  # only vLLM can load them
     yield from _flags("halo", main)
     for route in make_app(AsyncMock(), AsyncMock(), MagicMock()).router.routes():
         if route.method != "HEAD":
