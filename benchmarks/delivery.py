@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 from rich.console import Console
 
+from benchmarks.command import run_command
 from halolib import Recipe, load_recipe
 from halolib.batching import CostModel
 from halolib.engine.wire import Ready, now_ms
@@ -76,4 +77,4 @@ def main(
 
 
 if __name__ == "__main__":
-    main()
+    run_command(main)

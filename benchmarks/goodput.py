@@ -14,6 +14,7 @@ from statistics import mean
 import click
 from attrs import evolve
 
+from benchmarks.command import run_command
 from halolib.batching import Policy, fcfs, guard, halo, qoserve, resolve_policy, vtc, vtc_r
 from halolib.evaluation.capacity import find_goodput, find_limit, tune_goodput
 from halolib.evaluation.server import SimulatedServer
@@ -96,4 +97,4 @@ def _print_row(*cells: str) -> None:
 
 
 if __name__ == "__main__":
-    main()
+    run_command(main)

@@ -4,10 +4,12 @@ python -m benchmarks.prefix recipes/quickstart.py
 """
 
 import asyncio
-import sys
 import time
 
+import click
+
 import halolib
+from benchmarks.command import run_command
 
 SYSTEM = " ".join(f"Rule {i}: route ward {i * 7 % 31} to desk {i * 3 % 17}." for i in range(131))
 QUESTIONS = ("I have chest pain.", "My knee hurts.", "I have a rash.")
@@ -19,8 +21,10 @@ async def first_token_s(engine: halolib.Engine, service: str, chat: list[dict[st
     return time.perf_counter() - began_s
 
 
-def main(path: str) -> None:
-    recipe = halolib.load_recipe(path)
+@click.command(help=__doc__)
+@click.argument("recipe_file")
+def main(recipe_file: str) -> None:
+    recipe = halolib.load_recipe(recipe_file)
     service = recipe.services[0].name
     with halolib.Engine(recipe) as engine:
         for question in QUESTIONS:
@@ -31,4 +35,4 @@ def main(path: str) -> None:
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    run_command(main)

@@ -3,16 +3,27 @@
 import statistics
 import sys
 
+import click
+import torch
+
+from benchmarks.command import run_command
 from halolib import load_recipe
 from halolib.models.loaders.loading import load_model
 from halolib.models.tuning.trials import Trials
+from halolib.models.weights import GROUPS
 from halolib.partition import Split, search_split
 from halolib.partition.plan import Choice
 
 SEARCHES = 10
 
 
+@click.command(help=__doc__)
+@click.argument("recipe")
+@click.argument("group", type=click.Choice(list(GROUPS)))
+@click.argument("tokens", type=click.IntRange(1))
 def main(recipe: str, group: str, tokens: int) -> None:
+    if not torch.cuda.is_available():
+        sys.exit("only a GPU can be split, and PyTorch sees none")
     trials = Trials(load_model(load_recipe(recipe)))
     if trials.grain is None:
         sys.exit("this card cannot be split")
@@ -45,4 +56,4 @@ def main(recipe: str, group: str, tokens: int) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], sys.argv[2], int(sys.argv[3]))
+    run_command(main)

@@ -4,14 +4,23 @@ import sys
 from functools import partial
 
 import attrs
+import click
 
+from benchmarks.command import run_command
 from halolib import load_recipe
 from halolib.evaluation.steps import DECODE_SHAPES, time_shapes
 from halolib.partition.plan import STRATEGIES
 
-if __name__ == "__main__":
-    recipe = load_recipe(sys.argv[1])
+
+@click.command(help=__doc__)
+@click.argument("recipe_file")
+def main(recipe_file: str) -> None:
+    recipe = load_recipe(recipe_file)
     for strategy in STRATEGIES:
         forced = attrs.evolve(recipe, lora_strategy=strategy)
         times = time_shapes(forced, DECODE_SHAPES, partial(print, file=sys.stderr))
         print(f"| `{strategy}` |", " | ".join(f"{ms:.2f}" for ms in times.values()), "|")
+
+
+if __name__ == "__main__":
+    run_command(main)

@@ -10,6 +10,7 @@ from statistics import mean
 import click
 from attrs import evolve, frozen
 
+from benchmarks.command import run_command
 from halolib import load_recipe
 from halolib.evaluation.server import SimulatedServer
 from halolib.evaluation.simulation import simulate
@@ -42,4 +43,4 @@ def main(
 
 
 if __name__ == "__main__":
-    main()
+    run_command(main)
