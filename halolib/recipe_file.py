@@ -12,6 +12,7 @@ from typing import Any
 from halolib.errors import HaloError
 
 _MODULE = "__recipe__"
+_EXAMPLE_FOLDERS = ("recipes", "benchmarks")
 
 
 def run_recipe_file(path: Path) -> dict[str, Any]:
@@ -49,7 +50,9 @@ def _read(path: Path) -> bytes:
     try:
         source = path.read_bytes()
     except OSError as error:
-        raise HaloError(f"{path}: cannot read the recipe: {error.strerror}") from error
+        is_example = isinstance(error, FileNotFoundError) and path.parts[0] in _EXAMPLE_FOLDERS
+        hint = "; the examples are not installed, but lie in halolib's source folder" * is_example
+        raise HaloError(f"{path}: cannot read the recipe: {error.strerror}{hint}") from error
     if source.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         raise HaloError(f"{path}: Python cannot read UTF-16; save the recipe as UTF-8")
     return source

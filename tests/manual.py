@@ -21,6 +21,11 @@ def commands(page):
     return [shlex.split(line.replace("\\\n", ""), comments=True) for line in lines]
 
 
+def inline_commands(page):
+    lines = re.findall(r"`((?:halo|python|pytest) [^`]*)`", page.read_text())
+    return [shlex.split(line) for line in lines]
+
+
 def enter_checkout(folder, monkeypatch):
     """A working folder that has the recipes, and takes whatever an example writes."""
     (folder / "recipes").symlink_to(ROOT / "recipes")

@@ -7,7 +7,15 @@ import pytest
 from click.testing import CliRunner
 
 from halolib.cli import main
-from tests.manual import PAGES, QUICK_START, ROOT, commands, enter_checkout, programs
+from tests.manual import (
+    PAGES,
+    QUICK_START,
+    ROOT,
+    commands,
+    enter_checkout,
+    inline_commands,
+    programs,
+)
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 
@@ -47,13 +55,14 @@ def test_a_pages_quick_commands_succeed(page, tmp_path, monkeypatch):
 
 @each_page
 def test_every_command_names_real_flags_and_files(page):
-    for words in halo_commands(page):
+    written = commands(page) + inline_commands(page)
+    for words in (words[1:] for words in written if words[0] == "halo"):
         command = main
-        while isinstance(command, click.Group):
+        while words and isinstance(command, click.Group):
             command = command.commands[words.pop(0)]
         known = {flag for param in command.params for flag in param.opts + param.secondary_opts}
         assert set(re.findall(r"--[\w-]+", " ".join(words))) <= known
-    for word in (word for words in commands(page) for word in words):
+    for word in (word for words in written for word in words):
         if word.startswith(("recipes/", "tests/", "benchmarks/")):
             assert (ROOT / word).exists()
         if word.startswith("benchmarks."):

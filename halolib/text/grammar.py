@@ -69,7 +69,9 @@ class Compiler:
         try:
             import llguidance
         except ImportError:
-            raise HaloError('the server lacks llguidance; pip install "halolib[json]"') from None
+            raise HaloError(
+                'the server lacks llguidance; pip install "halolib[json]", and restart it'
+            ) from None
         try:
             text = (folder / "tokenizer.json").read_text("utf-8-sig")
             tokenizer = llguidance.LLTokenizer(text, n_vocab=vocab)

@@ -17,6 +17,13 @@ def test_a_missing_recipe_is_one_message(tmp_path):
     assert result.output == f"{tmp_path}/no.py: cannot read the recipe: No such file or directory\n"
 
 
+def test_an_example_outside_the_source_folder_is_told_where_it_lies(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    result = CliRunner().invoke(main, ["serve", "recipes/quickstart.py"])
+    assert result.exit_code == 1
+    assert "lie in halolib's source folder" in result.output
+
+
 def test_a_port_in_use_is_told_before_the_model_loads(tmp_path):
     (tmp_path / "recipe.py").write_text(RECIPE)
     with socket.create_server(("127.0.0.1", 0)) as taken:
