@@ -1,6 +1,7 @@
 """A JSON config file, read through accessors whose errors name the file and the key."""
 
 import json
+import math
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -23,8 +24,10 @@ class Settings:
 
     def count(self, key: str, default: int | None = None) -> int:
         value = self.get(key, default)
-        if type(value) not in (int, float) or not 0 < value <= sys.maxsize or value != int(value):
-            raise self.expected(key, "a positive whole number below 2**63")
+        if type(value) not in (int, float) or not 0 < value < math.inf or value != int(value):
+            raise self.expected(key, "a positive whole number")
+        if value > sys.maxsize:
+            raise self.expected(key, f"at most {sys.maxsize:,}")
         return int(value)
 
     def number(self, key: str, default: float | None = None) -> float:
