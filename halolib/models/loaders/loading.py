@@ -34,8 +34,11 @@ class Room(NamedTuple):
     adapted: Collection[Place]
 
 
-def load_model(recipe: Recipe, ops: Ops | None = None, rank: int = 0) -> Model:
-    """By default a GPU gets the kernels, and a CPU the references. Quick checks come first."""
+def load_model(recipe: Recipe, ops: Ops | None = None, rank: int = 0, sharers: int = 1) -> Model:
+    """By default a GPU gets the kernels, and a CPU the references. Quick checks come first.
+
+    `sharers` is how many ranks load a shard onto this device.
+    """
     like, model = _placement(recipe), recipe.model
     shape = shape_of(recipe)
     if isinstance(model, RandomModel):
@@ -44,7 +47,7 @@ def load_model(recipe: Recipe, ops: Ops | None = None, rank: int = 0) -> Model:
         folder = cache(partial(locate_model, model, weights=True))  # the hub is asked only once
         base = Base(shape, model, lambda place: read_matrix(folder(), shape, place))
     context, shard = context_of(recipe, shape), Shard(shape, rank, recipe.tensor_parallel)
-    _check_room(shard, like)
+    _check_room(shard, like, sharers)
     # Services that name the same adapter share its ranks.
     owners = {s.adapter: s.name for s in recipe.services if s.adapter is not None}
     adapters = [
@@ -111,11 +114,11 @@ def present(device: torch.device) -> torch.device:
     return device
 
 
-def _check_room(shard: Shard, like: torch.Tensor) -> None:
-    needed, free = shard.parameters * like.itemsize, free_bytes(like.device)
+def _check_room(shard: Shard, like: torch.Tensor, sharers: int) -> None:
+    needed, free = sharers * shard.parameters * like.itemsize, free_bytes(like.device)
     if needed > free:
+        remedy = "a larger device, or more GPUs by tensor_parallel" if like.is_cuda else "or a GPU"
         raise HaloError(
             f"the model needs {needed / 2**30:.1f} GiB in {like.dtype}, and {like.device} has "
-            f"{free / 2**30:.1f} GiB free; choose a smaller model or dtype, a larger device, "
-            "or a higher tensor_parallel"
+            f"{free / 2**30:.1f} GiB free; choose a smaller model or dtype, {remedy}"
         )

@@ -21,7 +21,7 @@ from halolib.step import UNREAD, Limits, Step
 
 def load_shard(recipe: Recipe, ops: Ops | None, group: Group, rank: int) -> Model:
     """Its operations have no peers yet, so that it can be tuned alone."""
-    return load_model(attrs.evolve(recipe, device=str(group.device)), ops, rank)
+    return load_model(attrs.evolve(recipe, device=str(group.device)), ops, rank, group.sharers)
 
 
 def describe(model: Model) -> dict[str, Any]:

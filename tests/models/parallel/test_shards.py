@@ -125,6 +125,16 @@ def test_random_weights_are_the_same_model_on_any_number_of_ranks(tmp_path):
     assert answers[0] == generate(build_executor(recipe), jobs, 4)[0]
 
 
+def test_ranks_that_share_a_device_must_fit_it_together(tmp_path, monkeypatch):
+    model = tiny.save_model(tmp_path, "llama2")
+    recipe = recipe_of(model, [None], tensor_parallel=4, device="cpu", dtype="float32")
+    shard_bytes = 4 * Shard(read_shape(model), 0, 4).parameters
+    monkeypatch.setattr("halolib.models.loaders.loading.free_bytes", lambda _: 3 * shard_bytes)
+    load_model(recipe, sharers=3)
+    with pytest.raises(HaloError, match=r"the model needs .* or a GPU"):
+        load_model(recipe, sharers=4)
+
+
 def test_a_rank_holds_only_its_part(tmp_path):
     model = tiny.save_model(tmp_path, "llama2")
     weights = load_model(recipe_of(model, [None], tensor_parallel=4), rank=3).weights
