@@ -44,10 +44,6 @@ ABLATION = {  # the profile, and the system
 }
 SWEEP_LOADS = (0.3, 0.45, 0.6, 0.75, 0.9)  # shares of the limit
 TRACE_LOAD = 0.6
-NO_ABLATION = """\
-The ablation was skipped: it needs a profile fitted with serial LoRA, and none is built in.
-On a GPU, run `halo tune recipes/hospital.py`, and again on a copy of that recipe that sets
-lora_strategy="serial". Each prints its profile's file: give them as --tuned and --serial."""
 
 
 @frozen
@@ -133,15 +129,8 @@ def ablate(pool: Executor, experiments: dict[str, Experiment]) -> dict[str, Outc
     return {label: job.result() for label, job in jobs.items()}
 
 
-def ablation_profiles(serial: str | None, tuned: str) -> dict[str, Profile]:
-    """Empty if no serial profile is given or built in."""
-    try:
-        slow = load_profile(serial or "h100-serial")
-    except HaloError:
-        if serial:
-            raise
-        return {}
-    fast = load_profile(tuned)
+def ablation_profiles(serial: str, tuned: str) -> dict[str, Profile]:
+    slow, fast = load_profile(serial), load_profile(tuned)
     if slow.strategy != "serial" or fast.strategy == "serial":
         raise HaloError(
             '--serial must be fitted with lora_strategy="serial", and --tuned without it; '
@@ -248,8 +237,10 @@ TRACE = click.Path(exists=True, dir_okay=False, path_type=Path)
 @click.option("--hardware", default="a100", help="A profile's name or file.")
 @click.option("--azure", type=TRACE, help="Azure's LLM inference trace, as CSV.")
 @click.option("--burstgpt", type=TRACE, help="BurstGPT's trace, as CSV.")
-@click.option("--serial", metavar="FILE", help="The ablation's profile with serial LoRA.")
-@click.option("--tuned", default="h100", metavar="FILE", help="And with the tuned plan.")
+@click.option(
+    "--serial", default="h100-serial", metavar="FILE", help="The ablation's slow profile."
+)
+@click.option("--tuned", default="h100", metavar="FILE", help="And its fast one.")
 @click.option("--duration", type=float, help="Scored seconds of each run. Default: 240.")
 @click.option("--seed", default=0, help="Decides the requests drawn.")
 @click.option("--jobs", type=click.IntRange(1), default=cores(), help="Processes to use.")
@@ -275,18 +266,15 @@ def main(short: bool, hardware: str, seed: int, jobs: int, as_json: bool, **flag
         for name, profile in ablation_profiles(flags["serial"], flags["tuned"]).items()
     }
 
-    console, comparisons, ablation = Console(stderr=as_json, markup=False, highlight=False), [], {}
+    console, comparisons = Console(stderr=as_json, markup=False, highlight=False), []
     console.width = max(console.width, 110)
     pool = ProcessPoolExecutor(jobs)
     try:
         for comparison in compare(pool, experiments, traces):
             show_comparison(console, comparison)
             comparisons.append(asdict(comparison))
-        if halves:
-            ablation = ablate(pool, halves)
-            show_ablation(console, ablation, halves)
-        else:
-            console.print(NO_ABLATION)
+        ablation = ablate(pool, halves)
+        show_ablation(console, ablation, halves)
     finally:
         pool.shutdown(cancel_futures=True)
     console.print("The paper's run on an Ada6000 is left out: we have no such card to profile.")
@@ -294,7 +282,7 @@ def main(short: bool, hardware: str, seed: int, jobs: int, as_json: bool, **flag
         heading = {"format": "halolib-paper", "version": 1, "simulated": True, **conditions}
         outcomes = {label: asdict(outcome) for label, outcome in ablation.items()}
         machines = {name: each.machine for name, each in halves.items()}
-        ablated = {"machines": machines, "outcomes": outcomes} if halves else None
+        ablated = {"machines": machines, "outcomes": outcomes}
         click.echo(json.dumps(heading | {"comparisons": comparisons, "ablation": ablated}))
 
 

@@ -12,7 +12,7 @@ from click.testing import CliRunner
 from halolib import SLO, HaloError
 from halolib.batching import CostModel
 from halolib.evaluation import Experiment
-from halolib.profiles import files, load_profile, save_profile
+from halolib.profiles import load_profile, save_profile
 
 SCRIPT = Path(__file__).parents[1] / "recipes" / "paper.py"
 SLOW = evolve(
@@ -21,12 +21,9 @@ SLOW = evolve(
 
 
 @pytest.fixture
-def paper(monkeypatch):
+def paper():
     spec = importlib.util.spec_from_file_location("paper", SCRIPT)
     spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
-    monkeypatch.setattr(
-        files, "_BUILT_IN", {name: files._BUILT_IN[name] for name in ("a100", "h100")}
-    )
     return module
 
 
@@ -46,14 +43,18 @@ def run(paper, monkeypatch, tmp_path):
     save_profile(SLOW, "serial.json")
     save_profile(evolve(SLOW, cost=SLOW.cost.scaled(0.5), strategy="tuned"), "tuned.json")
     flags = ["--short", "--hardware", "serial.json", "--jobs", "1", "--json"]
+    flags += ["--serial", "serial.json", "--tuned", "tuned.json"]
     return lambda *more: CliRunner().invoke(paper.main, [*flags, *more], catch_exceptions=False)
 
 
-def test_every_system_is_tuned_swept_and_replayed_and_what_is_missing_is_said(run):
+def test_every_system_is_tuned_swept_and_replayed_and_what_is_missing_is_said(
+    run, paper, monkeypatch
+):
+    monkeypatch.setattr(paper, "ablate", lambda *_: {})
     Path("[b]trace.csv").write_text("timestamp\n0\n1\n1\n5\n")
     result = run("--azure", "[b]trace.csv")
     document = json.loads(result.stdout)
-    assert (document["version"], document["simulated"], document["ablation"]) == (1, True, None)
+    assert (document["version"], document["simulated"]) == (1, True)
     (comparison,) = document["comparisons"]
     assert len({(each["policy"], each["paced"]) for each in comparison["outcomes"]}) == 10
     for each in comparison["outcomes"]:
@@ -62,12 +63,18 @@ def test_every_system_is_tuned_swept_and_replayed_and_what_is_missing_is_said(ru
         assert list(each["traces"]) == ["[b]trace.csv", "bursts"]
         assert each["sweep"][0]["clean"] == 1
         assert each["sweep"][0]["requests"] < each["sweep"][-1]["requests"]
-    for said in ("[b]trace.csv", "No --burstgpt", "ablation was skipped", "Ada6000", "10 of 10"):
+    for said in ("[b]trace.csv", "No --burstgpt", "Ada6000", "10 of 10"):
         assert said in result.stderr
 
 
-def test_a_built_in_serial_profile_is_all_that_the_ablation_needs(run, paper, monkeypatch):
-    files._BUILT_IN.update({"h100-serial": Path("serial.json"), "h100": Path("tuned.json")})
+def test_the_ablation_has_built_in_profiles_of_one_card(paper):
+    defaults = {option.name: option.default for option in paper.main.params}
+    slow, fast = paper.ablation_profiles(defaults["serial"], defaults["tuned"]).values()
+    assert slow.hardware == fast.hardware
+    assert slow.cost.step_ms([128] * 64, [1] * 64) > fast.cost.step_ms([128] * 64, [1] * 64)
+
+
+def test_the_ablation_sets_each_scheduler_on_both_profiles(run, paper, monkeypatch):
     monkeypatch.setattr(paper, "compare", lambda *_: [])
     outcomes = json.loads(run().stdout)["ablation"]["outcomes"]
     goodput = {name: each["goodput"] for name, each in outcomes.items()}

@@ -19,10 +19,10 @@ def file(tmp_path):
     return tmp_path / "card.json"
 
 
-@pytest.mark.parametrize("name", ["a100", "h100", "H100"])
+@pytest.mark.parametrize("name", ["a100", "h100", "H100", "h100-serial"])
 def test_a_built_in_profile_is_of_its_card_and_of_llama(name):
     profile = load_profile(name)
-    assert name.upper() in profile.card
+    assert name[:4].upper() in profile.card
     assert (profile.shape, profile.estimated) == (NAMED_SHAPES["llama3-8b"], False)
 
 
