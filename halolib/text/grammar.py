@@ -21,8 +21,8 @@ _STYLE = {"whitespace_pattern": r"[ \n\t]{1,20}"}
 _GRAMMAR = '%llguidance {"no_forcing": true}\nstart: %json '
 _PLACE_OR_LISTING = re.compile(r"^(at \S+ )?failed to [^:]+: |\n +\d+ \| .*", re.DOTALL)
 _TRIAL_S = 30.0  # on the clock; the trial limits its own CPU time
-# Masks are made between steps, so every request waits for them. A reply may spend this much CPU
-# time on each, and save up for a dear one.
+# A mask is made on the step's path, and cannot be interrupted. A reply may spend this much CPU time
+# on each, and save up for a dear one.
 _MASK_MS, _SAVED_MS = 5.0, 250.0
 
 
@@ -41,6 +41,7 @@ class Grammar:
         self._matcher, self._end = start.matcher.deep_copy(), start.end
         self._stops = frozenset(token for token in stop_token_ids if 0 <= token < start.vocab)
         self._credit_ms = _SAVED_MS
+        self.mask_ms = 0.0  # what the next mask is expected to take
 
     def mask(self) -> bytearray:
         """A bit for each token, lowest first, set if it may come next. Spare bits follow."""
@@ -48,6 +49,7 @@ class Grammar:
         mask = bytearray(self._matcher.compute_bitmask())
         spent_ms = (time.thread_time() - began_s) * 1000
         self._credit_ms = min(self._credit_ms + _MASK_MS, _SAVED_MS) - spent_ms
+        self.mask_ms = min((self.mask_ms + spent_ms) / 2, _MASK_MS)
         _require_sound(self._matcher)
         if self._credit_ms < 0:
             raise HaloError(f"it takes over {_MASK_MS:g} ms a token; simplify its patterns")

@@ -33,6 +33,8 @@ PROMPTS = [prompt for _, prompt in random_jobs(1, [5, 70, 20, 90, 3, 33, 41, 9])
 class Chain:
     """A grammar in which each token settles the next one's remainder by three."""
 
+    mask_ms = 0.0
+
     def __init__(self, lasts=10**6):
         self.last, self.lasts = 0, lasts
 

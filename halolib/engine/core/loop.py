@@ -26,6 +26,7 @@ from halolib.batching.table import Ints, Reserve
 from halolib.engine.core import progress
 from halolib.engine.core.messages import Ending, Output, Request
 from halolib.engine.core.plan_check import checked
+from halolib.engine.core.ration import Ration, swamped
 from halolib.engine.core.roster import Roster
 from halolib.errors import HaloError
 from halolib.slack import SLO, Pacing
@@ -77,6 +78,7 @@ class Loop:
         self._clock = clock
         self._roster = Roster(setup, fingerprints)
         self._correction = Correction()  # for best-effort work; a policy keeps its own
+        self._ration = Ration(setup.limits.rows)
         self._cached: list[tuple[int, int]] = []
         self._flight: _Flight | None = None
         self._endings: dict[int, Ending] = {}
@@ -126,8 +128,10 @@ class Loop:
         self._endings[request_id] = ending
 
     def submit(self, request: Request) -> None:
-        """Queue a request. If every row is taken, the next output ends it as REFUSED."""
-        if not self._roster.add(request):
+        """Queue a request. If there is no room for it, the next output ends it as REFUSED."""
+        roster, steer = self._roster, request.steering
+        late = steer is not None and swamped(steer.kind, roster.resident.steering, roster.answers)
+        if late or not roster.add(request):
             self.turn_away(request.id, Ending.REFUSED)
 
     def cancel(self, request_id: int) -> None:
@@ -150,6 +154,8 @@ class Loop:
     def _plan(self, now_ms: float) -> Plan:
         roster = self._roster
         start_ms = self._project(self._flight, now_ms) if self._flight else now_ms
+        if roster.resident.steering:
+            self._ration.excuse(roster.table, roster.answers, start_ms, self._delays())
         if roster.fingerprints:
             roster.pool.look_up(roster.by_arrival)
         view = View(
@@ -166,6 +172,8 @@ class Loop:
                 f'policy "{self._policy.name}": its plan is empty while requests wait and no step '
                 "runs, so the server would hang; serve, evict or refuse one"
             )
+        if roster.resident.steering:
+            plan = self._ration.trim(plan, view, roster.resident.steering)
         return plan
 
     def _share(self, view: View) -> Plan:

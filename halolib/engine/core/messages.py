@@ -43,7 +43,7 @@ class Request:
     stop_token_ids: frozenset[int] = frozenset()
     sampling: Sampling = Sampling()
     cache_salt: bytes = b""  # a cached prefix is shared only among requests with the same salt
-    steering: Any = None  # the loop hands it to the executor unread, in `Resident.steering`
+    steering: Any = None  # for the executor, in `Resident.steering`; to the loop, a `ration.Costly`
 
 
 class Ending(IntEnum):

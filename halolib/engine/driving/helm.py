@@ -1,4 +1,4 @@
-"""Stands between the wire and the loop, which knows nothing of steering.
+"""Stands between the wire and the loop, which knows only what steering costs.
 
 On the way in, a request's `Steering` becomes a `Steer`, once its schema is compiled. On the way
 out, each token gains its log probabilities, and a grammar that gave up gains its reason.

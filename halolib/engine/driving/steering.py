@@ -14,7 +14,7 @@ class Steer:
     def __init__(
         self, spec: Steering, prompt: NDArray[np.int32], grammar: Grammar | None = None
     ) -> None:
-        self.logprobs = spec.logprobs
+        self.logprobs, self.kind = spec.logprobs, hash(spec.schema)
         self.note: tuple[float, dict[int, float]] | None = None  # of the last token
         self.fault: str | None = None
         self._spec, self._grammar = spec, grammar
@@ -27,6 +27,10 @@ class Steer:
         self._changes[: len(repeated), 0] = spec.repetition_penalty
         for token_id, bias in spec.logit_bias:
             self._changes[self._place(token_id), 1] = bias
+
+    @property
+    def draw_ms(self) -> float:
+        return self._grammar.mask_ms if self._grammar else 0.0
 
     def edits(self) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
         return self._token_ids[: len(self._places)], self._changes[: len(self._places)]

@@ -1,0 +1,109 @@
+"""Replies whose draws cost the host time, beside others that must not notice."""
+
+import attrs
+import numpy as np
+import pytest
+
+from halolib.engine.core import ration
+from halolib.engine.core.loop import Loop
+from halolib.engine.core.messages import Ending
+from halolib.engine.core.virtual import Playback, Traffic, VirtualExecutor
+from halolib.slack import SLO, Pacing
+from tests.batching.guarded.test_behaviour import H100, limits
+from tests.engine.fakes import Rig, solo
+
+SLOS = [SLO(1000, 50), SLO(2000, 200)]
+both_ways = pytest.mark.parametrize("overlaps", [True, False])
+
+
+@attrs.define
+class Draw:
+    """Like a grammar, it learns its cost from its first draw."""
+
+    cost_ms: float
+    kind: int = 0
+    draw_ms: float = 0.0
+
+
+class Masking(VirtualExecutor):
+    """No draw is hidden behind the device's work, as on a CPU."""
+
+    def launch(self, step):
+        steering = step.resident.steering
+        draws = [steering[row] for row in step.rows[step.samples] if row in steering]
+        for draw in draws:
+            draw.draw_ms = draw.cost_ms
+        self._noise = lambda ms: ms + sum(draw.cost_ms for draw in draws)
+        super().launch(step)
+
+
+def clean_beside(dear, dear_ms, overlaps, own=None, after_ms=300):
+    """The clean share of a steady, strict stream that starts after the dear requests."""
+    start_ms = dear[-1][1] + after_ms
+    requests = dear + [(0, start_ms + at_ms, 300, 100) for at_ms in range(0, 6000, 100)]
+    device = Masking(limits(), H100, overlaps=overlaps)
+    options = {"slos": SLOS, "pacing": Pacing(), "cost": H100}
+    loop = Loop(policy="guard", executor=device, clock=device.clock, **options)
+    submit = loop.submit
+
+    def steered(request):
+        submit(attrs.evolve(request, steering=Draw(dear_ms) if request.id < len(dear) else own))
+
+    loop.submit, traffic = steered, Traffic.of(*zip(*requests, strict=True))
+    replies = Playback(loop, device, traffic, SLOS, Pacing()).run().replies()
+    assert set(replies.ending[: len(dear)]) <= {Ending.STOP, Ending.REFUSED}
+
+    def clean(i):
+        gaps_ms = np.diff(np.r_[traffic.arrival_ms[i], replies.token_ms[replies.span(i)]])
+        return len(gaps_ms) == 100 and gaps_ms[0] <= 1000 and gaps_ms[1:].max() <= 50
+
+    return np.mean([clean(i) for i in range(len(dear), len(requests))])
+
+
+@both_ways
+@pytest.mark.parametrize("service", [0, 1])
+@pytest.mark.parametrize("own", [None, Draw(0.02, kind=1)], ids=["plain", "cheap"])
+def test_many_dear_draws_at_once_make_no_other_request_late(overlaps, service, own):
+    assert clean_beside([(service, 0.0, 30, 100)] * 128, 0.5, overlaps, own) == 1
+
+
+@both_ways
+@pytest.mark.parametrize("service", [0, 1])
+def test_a_flood_of_dear_draws_does_not_take_the_others_room(overlaps, service):
+    assert clean_beside([(service, i * 80.0, 2000, 150) for i in range(400)], 3, overlaps) == 1
+
+
+@both_ways
+def test_the_policy_does_not_chase_the_replies_that_sit_out(overlaps):
+    assert clean_beside([(1, 0.0, 30, 150)] * 400, 3, overlaps, after_ms=3000) == 1
+
+
+@both_ways
+def test_the_others_would_be_late_without_the_ration(overlaps, monkeypatch):
+    monkeypatch.setattr(ration, "_SHARE", np.inf)
+    assert clean_beside([(0, 0.0, 30, 100)] * 128, 0.5, overlaps) < 0.5
+
+
+@both_ways
+def test_draws_that_sit_out_share_the_time_evenly_and_lose_no_token(overlaps):
+    rig = Rig("fcfs", overlaps=overlaps)  # the strictest period is 40 ms, so a step has 10
+    costs_ms = [1, 3, 3, 3, 3, 6, 6, 6]
+    draws = [Draw(ms, draw_ms=ms) for ms in costs_ms]
+    made = [rig.submit(i, [i + 1, 2], max_tokens=40, steering=d) for i, d in enumerate(draws)]
+    rig.step(31)
+    for step in rig.executor.steps[1:]:
+        spent_ms = [costs_ms[row] for row in step]
+        assert 10 < sum(spent_ms) <= 10 + max(spent_ms)
+    tokens = [len(rig.tokens[i]) for i in range(8)]
+    assert tokens[0] >= 30
+    assert min(tokens[1:5]) > max(tokens[5:]) >= min(tokens[5:]) >= 8
+    rig.finish()
+    assert [rig.answer(i) for i in range(8)] == [solo(request, 64) for request in made]
+
+
+def test_only_a_kind_that_needs_all_of_the_hosts_time_is_refused():
+    rig = Rig("fcfs")  # service 0's period is 90 ms
+    for i, kind in enumerate([0, 0, 0, 1, 0]):
+        rig.submit(i, max_tokens=2, steering=Draw(40, kind, draw_ms=40))
+    rig.finish()
+    assert [i for i, ending in rig.endings.items() if ending == Ending.REFUSED] == [4]
