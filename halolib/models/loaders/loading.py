@@ -34,11 +34,17 @@ class Room(NamedTuple):
     adapted: Collection[Place]
 
 
-def load_model(recipe: Recipe, ops: Ops | None = None, rank: int = 0, sharers: int = 1) -> Model:
-    """By default a GPU gets the kernels, and a CPU the references. Quick checks come first.
+class Sharing(NamedTuple):
+    """The ranks that load a shard onto one device, and what was free before any of them did."""
 
-    `sharers` is how many ranks load a shard onto this device.
-    """
+    ranks: int
+    free_bytes: int
+
+
+def load_model(
+    recipe: Recipe, ops: Ops | None = None, rank: int = 0, sharing: Sharing | None = None
+) -> Model:
+    """By default a GPU gets the kernels, and a CPU the references. Quick checks come first."""
     like, model = _placement(recipe), recipe.model
     shape = shape_of(recipe)
     if isinstance(model, RandomModel):
@@ -47,7 +53,7 @@ def load_model(recipe: Recipe, ops: Ops | None = None, rank: int = 0, sharers: i
         folder = cache(partial(locate_model, model, weights=True))  # the hub is asked only once
         base = Base(shape, model, lambda place: read_matrix(folder(), shape, place))
     context, shard = context_of(recipe, shape), Shard(shape, rank, recipe.tensor_parallel)
-    _check_room(shard, like, sharers)
+    _check_room(shard, like, sharing or Sharing(1, free_bytes(like.device)))
     # Services that name the same adapter share its ranks.
     owners = {s.adapter: s.name for s in recipe.services if s.adapter is not None}
     adapters = [
@@ -114,8 +120,8 @@ def present(device: torch.device) -> torch.device:
     return device
 
 
-def _check_room(shard: Shard, like: torch.Tensor, sharers: int) -> None:
-    needed, free = sharers * shard.parameters * like.itemsize, free_bytes(like.device)
+def _check_room(shard: Shard, like: torch.Tensor, sharing: Sharing) -> None:
+    needed, free = sharing.ranks * shard.parameters * like.itemsize, sharing.free_bytes
     if needed > free:
         remedy = "a larger device, or more GPUs by tensor_parallel" if like.is_cuda else "or a GPU"
         raise HaloError(

@@ -15,7 +15,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from halolib.errors import HaloError
-from halolib.models.loaders.loading import present
+from halolib.models.loaders.loading import Sharing, present
+from halolib.models.running.memory import free_bytes
 from halolib.processes import Seat
 
 _log = logging.getLogger(__name__)
@@ -59,11 +60,12 @@ class Group:
         self.device = device = device_of(asked, seat)
         self.capturable = device.type == "cuda" and asked in (None, "cuda")
         self.backend = "nccl" if self.capturable else "gloo"
-        self.sharers = 1 if self.capturable else seat.local_ranks  # of its device's memory
         self.graphs: list[torch.cuda.CUDAGraph] = []
         self._ranks, self._threads = seat.ranks, torch.get_num_threads()
         self._interrupted = threading.Event()
         self._take_device()
+        # Read before the ranks meet, since none loads its shard until all have.
+        self.sharing = Sharing(1 if self.capturable else seat.local_ranks, free_bytes(device))
         with _environment(_loopback() if seat.local_ranks == seat.ranks else {}):
             # On a thread, since nothing can interrupt the wait for a rank that has died.
             met = _start(_MEETING, lambda: self._meet(store, seat))

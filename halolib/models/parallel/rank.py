@@ -21,7 +21,7 @@ from halolib.step import UNREAD, Limits, Step
 
 def load_shard(recipe: Recipe, ops: Ops | None, group: Group, rank: int) -> Model:
     """Its operations have no peers yet, so that it can be tuned alone."""
-    return load_model(attrs.evolve(recipe, device=str(group.device)), ops, rank, group.sharers)
+    return load_model(attrs.evolve(recipe, device=str(group.device)), ops, rank, group.sharing)
 
 
 def describe(model: Model) -> dict[str, Any]:
@@ -38,7 +38,7 @@ def describe(model: Model) -> dict[str, Any]:
 
 
 def limits_on(recipe: Recipe, model: Model, group: Group) -> Limits:
-    return limits_for(recipe, model, group.sharers)
+    return limits_for(recipe, model, group.sharing.ranks)
 
 
 def runner_on(recipe: Recipe, model: Model, group: Group, routes: Routes, limits: Limits) -> Runner:

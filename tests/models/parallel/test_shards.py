@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from halolib import HaloError, RandomAdapter, RandomModel
 from halolib.models import build_executor
-from halolib.models.loaders.loading import load_model
+from halolib.models.loaders.loading import Sharing, load_model
 from halolib.models.running.start import limits_for, start_runner
 from halolib.models.tuning.tuned import find_routes
 from halolib.partition.plan import STRATEGIES
@@ -129,10 +129,10 @@ def test_ranks_that_share_a_device_must_fit_it_together(tmp_path, monkeypatch):
     model = tiny.save_model(tmp_path, "llama2")
     recipe = recipe_of(model, [None], tensor_parallel=4, device="cpu", dtype="float32")
     shard_bytes = 4 * Shard(read_shape(model), 0, 4).parameters
-    monkeypatch.setattr("halolib.models.loaders.loading.free_bytes", lambda _: 3 * shard_bytes)
-    load_model(recipe, sharers=3)
+    monkeypatch.setattr("halolib.models.loaders.loading.free_bytes", lambda _: 0)  # others loaded
+    load_model(recipe, sharing=Sharing(3, 3 * shard_bytes))
     with pytest.raises(HaloError, match=r"the model needs .* or a GPU"):
-        load_model(recipe, sharers=4)
+        load_model(recipe, sharing=Sharing(4, 3 * shard_bytes))
 
 
 def test_a_rank_holds_only_its_part(tmp_path):
