@@ -139,6 +139,13 @@ def test_a_flood_leaves_another_service_its_share_and_borrows_the_rest():
     assert not beside.late.any()
 
 
+def test_a_strict_request_is_on_time_though_relaxed_ones_hold_every_row_of_a_step():
+    requests = [(0, 0.0, 30, 2000)] * 64 + [(1, 3000.0, 300, 100)]
+    served = Served([SLO(2000, 200), SLO(300, 50)], H100, requests, step_rows=64)
+    assert served.replies.generated_ms[served.replies.span(0)][-1] > 5000
+    assert served.clean.all()
+
+
 def test_cheap_decodes_may_outnumber_the_rows_of_a_step():
     served = Served([SLO(1000, 50)], H100, stream(0, 20, 2000, 8, 600), step_rows=64)
     assert served.clean.all()
