@@ -70,7 +70,11 @@ def plot(live: Points, simulated: Points) -> Iterator[str]:
 @click.command(help=__doc__)
 @click.argument("scores", type=click.File())
 def main(scores: TextIO) -> None:
-    live = [(score["rate"], score["clean"]) for score in json.load(scores)]
+    try:
+        found = json.load(scores)
+        live = [(s["rate"], s["clean"]) for s in (found if isinstance(found, list) else [found])]
+    except (ValueError, KeyError, TypeError):
+        raise click.ClickException(f"{scores.name} is not from `halo bench serve --json`") from None
     experiment = Experiment(load_recipe(HOSPITAL), "h100")
     rates = (1, 20, *range(27, MOST_RATE, 4))
     print(*plot(live, [(rate, experiment.simulate(rate).clean or 0) for rate in rates]), sep="\n")

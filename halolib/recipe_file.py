@@ -50,7 +50,7 @@ def _read(path: Path) -> bytes:
     try:
         source = path.read_bytes()
     except OSError as error:
-        is_example = isinstance(error, FileNotFoundError) and path.parts[0] in _EXAMPLE_FOLDERS
+        is_example = str(path.parent) in _EXAMPLE_FOLDERS and not path.parent.exists()
         hint = "; the examples are not installed, but lie in halolib's source folder" * is_example
         raise HaloError(f"{path}: cannot read the recipe: {error.strerror}{hint}") from error
     if source.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):

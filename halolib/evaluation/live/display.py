@@ -88,8 +88,8 @@ def _of_inside(inside: Inside) -> Iterator[str]:
         f"on {inside.cpu_share:.0%} of a core."
     )
     yield (
-        f"A reply ended {inside.end_lag.p99_ms:.1f} / {inside.end_lag.max_ms:.1f} ms after its "
-        "last token was generated."
+        "From a reply's last token to its end, p99 / most: "
+        f"{inside.end_lag.p99_ms:.1f} / {inside.end_lag.max_ms:.1f} ms."
     )
     if any(inside.late_by_cause):
         yield (
