@@ -49,7 +49,7 @@ class Grammar:
         mask = bytearray(self._matcher.compute_bitmask())
         spent_ms = (time.thread_time() - began_s) * 1000
         self._credit_ms = min(self._credit_ms + _MASK_MS, _SAVED_MS) - spent_ms
-        self.mask_ms = min((self.mask_ms + spent_ms) / 2, _MASK_MS)
+        self.mask_ms = (self.mask_ms + spent_ms) / 2
         _require_sound(self._matcher)
         if self._credit_ms < 0:
             raise HaloError(f"it takes over {_MASK_MS:g} ms a token; simplify its patterns")

@@ -4,6 +4,7 @@ import attrs
 import numpy as np
 import pytest
 
+from halolib.batching.table import NO_PROMISE
 from halolib.engine.core import ration
 from halolib.engine.core.loop import Loop
 from halolib.engine.core.messages import Ending
@@ -12,17 +13,17 @@ from halolib.slack import SLO, Pacing
 from tests.batching.guarded.test_behaviour import H100, limits
 from tests.engine.fakes import Rig, solo
 
-SLOS = [SLO(1000, 50), SLO(2000, 200)]
+SLOS = [SLO(1000, 50), SLO(2000, 200), None]
 both_ways = pytest.mark.parametrize("overlaps", [True, False])
 
 
 @attrs.define
 class Draw:
-    """Like a grammar, it learns its cost from its first draw."""
+    """Like a grammar, it learns its cost from its draws."""
 
     cost_ms: float
-    kind: int = 0
     draw_ms: float = 0.0
+    masks: bool = True
 
 
 class Masking(VirtualExecutor):
@@ -32,12 +33,12 @@ class Masking(VirtualExecutor):
         steering = step.resident.steering
         draws = [steering[row] for row in step.rows[step.samples] if row in steering]
         for draw in draws:
-            draw.draw_ms = draw.cost_ms
+            draw.draw_ms = (draw.draw_ms + draw.cost_ms) / 2
         self._noise = lambda ms: ms + sum(draw.cost_ms for draw in draws)
         super().launch(step)
 
 
-def clean_beside(dear, dear_ms, overlaps, own=None, after_ms=300):
+def clean_beside(dear, dear_ms, overlaps, own_ms=None, after_ms=300):
     """The clean share of a steady, strict stream that starts after the dear requests."""
     start_ms = dear[-1][1] + after_ms
     requests = dear + [(0, start_ms + at_ms, 300, 100) for at_ms in range(0, 6000, 100)]
@@ -47,10 +48,13 @@ def clean_beside(dear, dear_ms, overlaps, own=None, after_ms=300):
     submit = loop.submit
 
     def steered(request):
-        submit(attrs.evolve(request, steering=Draw(dear_ms) if request.id < len(dear) else own))
+        cost_ms = dear_ms if request.id < len(dear) else own_ms
+        submit(attrs.evolve(request, steering=cost_ms and Draw(cost_ms)))
 
     loop.submit, traffic = steered, Traffic.of(*zip(*requests, strict=True))
-    replies = Playback(loop, device, traffic, SLOS, Pacing()).run().replies()
+    replies = (
+        Playback(loop, device, traffic, [s or NO_PROMISE for s in SLOS], Pacing()).run().replies()
+    )
     assert set(replies.ending[: len(dear)]) <= {Ending.STOP, Ending.REFUSED}
 
     def clean(i):
@@ -62,9 +66,21 @@ def clean_beside(dear, dear_ms, overlaps, own=None, after_ms=300):
 
 @both_ways
 @pytest.mark.parametrize("service", [0, 1])
-@pytest.mark.parametrize("own", [None, Draw(0.02, kind=1)], ids=["plain", "cheap"])
-def test_many_dear_draws_at_once_make_no_other_request_late(overlaps, service, own):
-    assert clean_beside([(service, 0.0, 30, 100)] * 128, 0.5, overlaps, own) == 1
+def test_many_dear_draws_at_once_make_no_other_request_late(overlaps, service):
+    assert clean_beside([(service, 0.0, 30, 100)] * 128, 0.5, overlaps) == 1
+
+
+@both_ways
+@pytest.mark.parametrize(("service", "dear_ms"), [(1, 3), (2, 0.1)], ids=["dear", "best-effort"])
+def test_another_services_draws_leave_cheap_ones_on_time(overlaps, service, dear_ms):
+    dear = [(service, 0.0, 30, 400)] * 400
+    assert clean_beside(dear, dear_ms, overlaps, own_ms=0.1, after_ms=3000) == 1
+
+
+@both_ways
+def test_draws_that_each_outlast_the_budget_make_no_other_request_late(overlaps):
+    dear = [(1, i * 100.0, 30, 16) for i in range(100)]
+    assert clean_beside(dear, 20, overlaps, after_ms=-6000) == 1
 
 
 @both_ways
@@ -101,9 +117,11 @@ def test_draws_that_sit_out_share_the_time_evenly_and_lose_no_token(overlaps):
     assert [rig.answer(i) for i in range(8)] == [solo(request, 64) for request in made]
 
 
-def test_only_a_kind_that_needs_all_of_the_hosts_time_is_refused():
-    rig = Rig("fcfs")  # service 0's period is 90 ms
-    for i, kind in enumerate([0, 0, 0, 1, 0]):
-        rig.submit(i, max_tokens=2, steering=Draw(40, kind, draw_ms=40))
+def test_a_service_whose_masks_need_all_of_the_hosts_time_takes_no_more_of_them():
+    rig = Rig("fcfs", rows=16)  # service 0's period is 90 ms
+    for i in range(12):
+        rig.submit(i, max_tokens=2, steering=Draw(8.5, draw_ms=8.5 if i else 200))
+    rig.submit(12, max_tokens=2, steering=Draw(0, masks=False))
+    rig.submit(13, max_tokens=2, steering=Draw(1), service=1)
     rig.finish()
-    assert [i for i, ending in rig.endings.items() if ending == Ending.REFUSED] == [4]
+    assert [i for i, ending in rig.endings.items() if ending == Ending.REFUSED] == [11]

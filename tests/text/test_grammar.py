@@ -96,12 +96,12 @@ def test_masks_that_stay_slow_end_the_reply(compiler, monkeypatch):
 
 def test_the_next_mask_is_expected_to_take_as_long_as_the_last_few(compiler, monkeypatch):
     state = Grammar(compiler.compile(ANY_OBJECT), STOPS)
-    for spent_ms, expected_ms in [(2, 2), (0.1, 0.1), (20, 5)]:  # at most the limit of a reply
+    for spent_ms in [2, 0.1, 20]:
         clock = itertools.count(step=spent_ms / 1000)
         monkeypatch.setattr(grammar.time, "thread_time", clock.__next__)
         for _ in range(10):
             state.mask()
-        assert state.mask_ms == pytest.approx(expected_ms, rel=0.05)
+        assert state.mask_ms == pytest.approx(spent_ms, rel=0.05)
 
 
 def test_a_missing_library_is_named_with_its_extra(folder, monkeypatch):

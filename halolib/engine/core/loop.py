@@ -26,7 +26,7 @@ from halolib.batching.table import Ints, Reserve
 from halolib.engine.core import progress
 from halolib.engine.core.messages import Ending, Output, Request
 from halolib.engine.core.plan_check import checked
-from halolib.engine.core.ration import Ration, swamped
+from halolib.engine.core.ration import Ration
 from halolib.engine.core.roster import Roster
 from halolib.errors import HaloError
 from halolib.slack import SLO, Pacing
@@ -78,7 +78,7 @@ class Loop:
         self._clock = clock
         self._roster = Roster(setup, fingerprints)
         self._correction = Correction()  # for best-effort work; a policy keeps its own
-        self._ration = Ration(setup.limits.rows)
+        self._ration = Ration(self._roster)
         self._cached: list[tuple[int, int]] = []
         self._flight: _Flight | None = None
         self._endings: dict[int, Ending] = {}
@@ -129,9 +129,7 @@ class Loop:
 
     def submit(self, request: Request) -> None:
         """Queue a request. If there is no room for it, the next output ends it as REFUSED."""
-        roster, steer = self._roster, request.steering
-        late = steer is not None and swamped(steer.kind, roster.resident.steering, roster.answers)
-        if late or not roster.add(request):
+        if self._ration.refuses(request) or not self._roster.add(request):
             self.turn_away(request.id, Ending.REFUSED)
 
     def cancel(self, request_id: int) -> None:
@@ -155,7 +153,7 @@ class Loop:
         roster = self._roster
         start_ms = self._project(self._flight, now_ms) if self._flight else now_ms
         if roster.resident.steering:
-            self._ration.excuse(roster.table, roster.answers, start_ms, self._delays())
+            self._ration.excuse(start_ms, self._delays())
         if roster.fingerprints:
             roster.pool.look_up(roster.by_arrival)
         view = View(
@@ -173,7 +171,7 @@ class Loop:
                 "runs, so the server would hang; serve, evict or refuse one"
             )
         if roster.resident.steering:
-            plan = self._ration.trim(plan, view, roster.resident.steering)
+            plan = self._ration.trim(plan)
         return plan
 
     def _share(self, view: View) -> Plan:

@@ -5,18 +5,21 @@ from typing import Protocol
 
 import numpy as np
 
-from halolib.batching import Plan, Table, View
+from halolib.batching import Plan
 from halolib.batching.policy import NO_ROWS
-from halolib.batching.table import Ints
+from halolib.batching.table import Floats, Ints
 from halolib.engine.core import progress
+from halolib.engine.core.messages import Request
+from halolib.engine.core.roster import Roster
 
 _SHARE = 0.25  # of the strictest period
+_MOST_NEED = 0.1  # of the host's time, for one reply: one dear draw must not turn requests away
 
 
 class Costly(Protocol):
     """What the loop reads of a request's steering."""
 
-    kind: int  # the same for the replies whose draws will cost alike
+    masks: bool  # whether its draws will cost anything
 
     @property
     def draw_ms(self) -> float:
@@ -24,47 +27,59 @@ class Costly(Protocol):
 
 
 class Ration:
-    """Cheap draws go first, and a dear one gains on them with each step that it sits out."""
+    """Cheap draws go first, and a dear one gains on the others with each step that it sits out."""
 
-    def __init__(self, rows: int) -> None:
-        self._sat_out = np.zeros(rows)
+    def __init__(self, roster: Roster) -> None:
+        self._roster = roster
+        self._steering: Mapping[int, Costly] = roster.resident.steering
+        self._sat_out = np.zeros(roster.setup.limits.rows)
         self._rows: Ints = NO_ROWS  # those left out of the last plan
         self._request_ids: Ints = NO_ROWS
 
-    def trim(self, plan: Plan, view: View, steering: Mapping[int, Costly]) -> Plan:
-        """The plan without the decodes that begin after the budget is spent."""
-        rows, table = plan.rows, view.table
-        costs_ms = np.array([steering[r].draw_ms if r in steering else 0.0 for r in rows.tolist()])
-        costs_ms[(plan.counts > 1) | (table.kv_pages[rows] == 0)] = 0  # a prompt must not wait
-        turns = self._sat_out[rows] + 1
-        order = np.argsort(costs_ms / turns, kind="stable")
-        late = np.empty(len(rows), np.bool_)
-        late[order] = np.cumsum(costs_ms[order]) - costs_ms[order] > _budget_ms(view)
+    def refuses(self, request: Request) -> bool:
+        """Whether it has masks, and its service's need all of the host's time to keep their TBT.
+
+        One more would slow them further, while they hold memory that others need.
+        """
+        if request.steering is None or not request.steering.masks:
+            return False
+        roster, rows = self._roster, np.fromiter(self._steering, np.int64)
+        rows = rows[roster.table.service[rows] == request.service]
+        needs = self._costs_ms(rows) / roster.answers.period_ms[rows]
+        return bool(np.minimum(needs, _MOST_NEED).sum() > 1)
+
+    def trim(self, plan: Plan) -> Plan:
+        """The plan without the decodes that would begin after the budget is spent."""
+        roster, rows = self._roster, plan.rows
+        budget_ms, costs_ms = _SHARE * roster.setup.period_ms.min(), self._costs_ms(rows)
+        costs_ms[(plan.counts > 1) | (roster.table.kv_pages[rows] == 0)] = 0  # no prompt waits
+        turns, unpromised = self._sat_out[rows] + 1, roster.pool.best_effort[rows] & (costs_ms > 0)
+        # Half of the budget is the cheapest draws', however long the dear ones have waited.
+        dear = _spent_ms(costs_ms, np.lexsort((costs_ms, unpromised))) > budget_ms / 2
+        order = np.lexsort((dear * costs_ms / turns, unpromised))
+        late = _spent_ms(costs_ms, order) - costs_ms > budget_ms
         self._sat_out[rows] = turns * late
-        self._rows, self._request_ids = rows[late], table.request_id[rows[late]]
+        self._rows, self._request_ids = rows[late], roster.table.request_id[rows[late]]
         return plan._replace(rows=rows[~late], counts=plan.counts[~late])
 
-    def excuse(
-        self, table: Table, answers: progress.Answers, now_ms: float, delays: progress.Delays
-    ) -> None:
+    def excuse(self, now_ms: float, delays: progress.Delays) -> None:
         """Give the rows that were left out the deadlines that their policy planned for.
 
         It would otherwise find them overdue, and hold back every other request on their account.
         """
         if len(rows := self._rows):
+            table = self._roster.table
             columns = rows, self._request_ids, table.known_tokens[rows], np.ones(len(rows), bool)
-            progress.project(table, answers, columns, now_ms, delays)
+            progress.project(table, self._roster.answers, columns, now_ms, delays)
             self._rows = NO_ROWS
 
-
-def swamped(kind: int, steering: Mapping[int, Costly], answers: progress.Answers) -> bool:
-    """Whether the replies of this kind need more than all of the host's time to keep their TBTs.
-
-    Each one more would slow them further, while they hold memory that others need.
-    """
-    periods_ms = answers.period_ms
-    return sum(s.draw_ms / periods_ms.item(r) for r, s in steering.items() if s.kind == kind) > 1
+    def _costs_ms(self, rows: Ints) -> Floats:
+        steering = self._steering
+        return np.array([steering[r].draw_ms if r in steering else 0.0 for r in rows.tolist()])
 
 
-def _budget_ms(view: View) -> float:
-    return _SHARE * float(view.setup.period_ms.min())
+def _spent_ms(costs_ms: Floats, order: Ints) -> Floats:
+    """When each draw ends, if they are made in this order."""
+    spent_ms = np.empty_like(costs_ms)
+    spent_ms[order] = np.cumsum(costs_ms[order])
+    return spent_ms

@@ -14,7 +14,7 @@ class Steer:
     def __init__(
         self, spec: Steering, prompt: NDArray[np.int32], grammar: Grammar | None = None
     ) -> None:
-        self.logprobs, self.kind = spec.logprobs, hash(spec.schema)
+        self.logprobs, self.masks = spec.logprobs, grammar is not None
         self.note: tuple[float, dict[int, float]] | None = None  # of the last token
         self.fault: str | None = None
         self._spec, self._grammar = spec, grammar
