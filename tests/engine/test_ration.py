@@ -71,10 +71,13 @@ def test_many_dear_draws_at_once_make_no_other_request_late(overlaps, service):
 
 
 @both_ways
-@pytest.mark.parametrize(("service", "dear_ms"), [(1, 3), (2, 0.1)], ids=["dear", "best-effort"])
-def test_another_services_draws_leave_cheap_ones_on_time(overlaps, service, dear_ms):
-    dear = [(service, 0.0, 30, 400)] * 400
-    assert clean_beside(dear, dear_ms, overlaps, own_ms=0.1, after_ms=3000) == 1
+def test_another_services_dear_draws_leave_cheap_ones_on_time(overlaps):
+    assert clean_beside([(1, 0.0, 30, 150)] * 400, 3, overlaps, own_ms=0.1, after_ms=3000) == 1
+
+
+@both_ways
+def test_best_effort_draws_get_only_the_time_that_is_left(overlaps):
+    assert clean_beside([(2, 0.0, 30, 400)] * 200, 0.3, overlaps, own_ms=0.3) == 1
 
 
 @both_ways
