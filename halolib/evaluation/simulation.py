@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from halolib.engine.core.messages import Ending, Output
+from halolib.engine.core.messages import COMPLETE, Ending, Output
 from halolib.engine.core.virtual import OPEN, Playback
 from halolib.evaluation.score import Mask, Score, Timings, judge, score
 from halolib.evaluation.server import SimulatedServer
@@ -140,7 +140,7 @@ class _Trial:
             prompt_tokens=traffic.prompt_tokens[scored],
             cached_tokens=np.zeros_like(tokens),
             refused=ending == Ending.REFUSED,
-            finished=np.isin(ending, (Ending.STOP, Ending.LENGTH)),
+            finished=np.isin(ending, COMPLETE),
             first=first,
             tokens=tokens,
             token_ms=replies.token_ms,

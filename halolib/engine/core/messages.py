@@ -54,6 +54,9 @@ class Ending(IntEnum):
     UNLOADED = 5  # its service was unloaded before it arrived; it got no token
 
 
+COMPLETE = (Ending.STOP, Ending.LENGTH)  # the endings of a reply that got all of its tokens
+
+
 class Output(NamedTuple):
     """One turn of the loop: at most one new token for a request, then the requests that ended.
 

@@ -21,13 +21,12 @@ from halolib.batching.cost import CostModel, predict_ms
 from halolib.batching.jit import stamped
 from halolib.batching.table import Floats, Ints
 from halolib.engine.core.loop import Loop
-from halolib.engine.core.messages import Ending, Output, Request
+from halolib.engine.core.messages import COMPLETE, Output, Request
 from halolib.step import Limits, Step
 
 STOP_TOKEN = 0  # every other token is its own position in the context
 OPEN, CANCELLED = 0, -1  # in `Replies.ending`, beside the values of `Ending`
 _STOPS = frozenset({STOP_TOKEN})
-_COMPLETE = (Ending.STOP, Ending.LENGTH)
 _due_ms = njit(slack.due_ms)
 
 
@@ -192,7 +191,7 @@ class Playback:
         The token columns are shared, and the next call updates them.
         """
         self._file_outputs()
-        flushed = np.isin(self._ending, _COMPLETE) & self._flush
+        flushed = np.isin(self._ending, COMPLETE) & self._flush
         first, ending, tokens = self._first, self._ending.copy(), self._tokens.copy()
         times = self._generated_ms, self._release_ms, self._token_ms
         _show_all(first, tokens * ~self._settled, times, self._period_ms, flushed)

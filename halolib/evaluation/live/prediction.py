@@ -2,7 +2,7 @@
 
 from attrs import evolve
 
-from halolib.engine.core.messages import Ending
+from halolib.engine.core.messages import COMPLETE
 from halolib.engine.wire import Ready
 from halolib.evaluation.live.figures import throughput_of
 from halolib.evaluation.live.trial import Prediction, Trial
@@ -20,9 +20,8 @@ def predict(recipe: Recipe, ready: Ready, trial: Trial) -> Prediction:
     workload = trial.workload(recipe, ready.limits.context)
     load = workload.at(trial.rate)
     replies = server.start(load.traffic).run(load.end_ms).replies()
-    whole = Ending.STOP, Ending.LENGTH
     seen = (
-        (replies.token_ms[replies.span(i)], replies.tokens.item(i), ending in whole)
+        (replies.token_ms[replies.span(i)], replies.tokens.item(i), ending in COMPLETE)
         for i, ending in enumerate(replies.ending.tolist())
     )
     return Prediction(simulate(server, workload, trial.rate).score.clean, throughput_of(seen, load))
