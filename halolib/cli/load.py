@@ -235,12 +235,16 @@ def _show_all(bench: "Bench", results: list["Result"], sweep: bool, flags: dict[
 
 
 def _report(path: Path, bench: "Bench", results: list["Result"]) -> None:
-    from halolib.evaluation.live.display import labels
+    from halolib.evaluation.live.display import labelled, outlasting
     from halolib.evaluation.promises import left_out, slos_of
-    from halolib.evaluation.report import LabelledRun, Origin, write_report
+    from halolib.evaluation.report import Origin, write_report
 
-    pairs, trials = list(zip(labels(results), results, strict=True)), [r.trial for r in results]
-    warnings = [f"{name}, {r.score.rate:g} req/s: {w}" for name, r in pairs for w in r.warnings]
+    runs, trials = labelled(results), [result.trial for result in results]
+    warnings = [
+        f"{run.name}, {run.score.rate:g} req/s: {warning}"
+        for run, result in zip(runs, results, strict=True)
+        for warning in (*result.warnings, *outlasting(result))
+    ]
     origin = Origin(
         measured=True,
         on=_place(bench, results[0]),
@@ -252,7 +256,6 @@ def _report(path: Path, bench: "Bench", results: list["Result"]) -> None:
         },
         cautions=[*left_out(bench.recipe), *warnings],
     )
-    runs = [LabelledRun(name, r.score, r.timings, r.timeline) for name, r in pairs]
     write_report(path, runs, slos_of(bench.recipe), origin)
 
 

@@ -105,14 +105,16 @@ def test_a_slow_server_slows_no_arrival_and_its_misses_are_scored(recipe):
         yield 1.5 * (len(body["prompt"]) > 2)
         yield from plain(body)
 
+    page = recipe.with_name("report.html")
     with foreign(slow) as server:
-        run = scored(recipe, "--url", server.url, "--tail", "0")
+        run = scored(recipe, "--url", server.url, "--tail", "0", "--report", page)
     times_s = [at_s for at_s, _ in server.seen[2:]]
     assert len(times_s) >= run["requests"] > 10
     assert times_s[-1] - times_s[0] < 5  # one after another, they would take over 15 s
     assert [run["services"][name]["clean"] for name in ("strict", "easy")] == [0, 1]
     assert run["p50_ttft_ms"] >= 1500
     assert run["outlasted"] > 0
+    assert f"{run['outlasted']} requests, clean until then, outlasted" in page.read_text()
     assert run["unfinished"] == 0
 
 

@@ -8,6 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from halolib.evaluation.live.trial import Inside, Result
+from halolib.evaluation.report import LabelledRun
 from halolib.evaluation.summary import colour, percent, score_table, whole_ms
 from halolib.slack import SLO
 
@@ -36,9 +37,9 @@ def of_sweep(results: Sequence[Result]) -> Table:
     headings = "req/s", "clean", "refused", "median\nTTFT, ms", "done\nreq/s", "tokens/s"
     for heading in headings:
         table.add_column(heading, justify="right", no_wrap=True)
-    for label, (_, score, _, throughput, *_) in zip(labels(results), results, strict=True):
+    for run, (_, score, _, throughput, *_) in zip(labelled(results), results, strict=True):
         table.add_row(
-            Text(label),
+            Text(run.name),
             f"{score.rate:g}",
             Text(percent(score.clean), colour(score)),
             f"{score.refused:,}",
@@ -49,16 +50,25 @@ def of_sweep(results: Sequence[Result]) -> Table:
     return table
 
 
-def labels(results: Sequence[Result]) -> list[str]:
-    """What tells the runs apart, besides their rates."""
+def labelled(results: Sequence[Result]) -> list[LabelledRun]:
+    """Each run, named by what tells it from the others, besides its rate."""
     arrivals = len({result.trial.arrivals for result in results}) > 1
     seeds = len({result.trial.seed for result in results}) > 1
     return [
-        result.label
-        + f", {result.trial.arrivals}" * arrivals
-        + f", seed {result.trial.seed}" * seeds
+        LabelledRun(
+            result.label + f", {result.trial.arrivals}" * arrivals,
+            result.score,
+            result.timings,
+            result.timeline,
+            result.trial.seed if seeds else None,
+        )
         for result in results
     ]
+
+
+def outlasting(result: Result) -> Iterator[str]:
+    if result.outlasted:
+        yield f"{result.outlasted:,} requests, clean until then, outlasted the load."
 
 
 def _footing(result: Result) -> Iterator[str]:
@@ -70,8 +80,7 @@ def _footing(result: Result) -> Iterator[str]:
             f"Simulated: {requests:.1f} req/s, {tokens:,.0f} tokens/s, and "
             f"{percent(predicted.clean)} clean."
         )
-    if result.outlasted:
-        yield f"{result.outlasted:,} requests, clean until then, outlasted the load."
+    yield from outlasting(result)
     sends, loop = result.send_lag, result.loop_lag
     yield (
         f"Generator's lag, p99 / most: {sends.p99_ms:.1f} / {sends.max_ms:.1f} ms sending, "

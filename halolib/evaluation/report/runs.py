@@ -16,6 +16,11 @@ class LabelledRun(NamedTuple):
     score: Score
     timings: Timings | None = None  # None: a point on the curve, with no section of its own
     timeline: Timeline | None = None
+    seed: int | None = None  # to tell repeats apart; a label is judged by its worst
+
+    @property
+    def name(self) -> str:
+        return self.label if self.seed is None else f"{self.label}, seed {self.seed}"
 
 
 @frozen(kw_only=True)

@@ -160,6 +160,14 @@ def test_the_headline_claims_no_more_than_the_runs_show(report, runs, headline):
     assert report(*(keeping(*each) for each in runs)).texts("h1") == [headline]
 
 
+def test_a_policy_that_ran_on_several_seeds_is_judged_by_its_worst(report):
+    page = report(*(keeping(n, "guard", 5)._replace(seed=i) for i, n in enumerate([100, 90])))
+    assert page.texts("h1") == ["guard: 90.0% of requests are clean at 5 req/s"]
+    assert page.texts("details[@class='run']/summary") == [
+        *("guard, seed 1 at 5 req/s 90.0% clean", "guard, seed 0 at 5 req/s 100% clean")
+    ]
+
+
 def test_the_timeline_draws_who_yielded_when_and_slack_below_zero(report):
     ran, sat = Did.DECODED, Did.YIELDED
     timeline = timeline_of([[ran, ran], [sat, ran], [ran, ran], [sat, ran]], services=2)
