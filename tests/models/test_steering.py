@@ -1,3 +1,4 @@
+import json
 from collections import Counter
 
 import attrs
@@ -5,7 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from halolib import HaloError
+from halolib import Engine, HaloError
+from halolib.batching import fcfs
 from halolib.engine.core.loop import Loop
 from halolib.engine.core.messages import Ending, Request, Sampling, Steering
 from halolib.engine.driving.steering import Steer
@@ -194,3 +196,21 @@ def test_a_steered_launch_never_waits_for_the_gpu(runner, monkeypatch):
     monkeypatch.setattr(runner, "_finish", strictly)
     endings = serve(runner, [request_of(i) for i in range(len(SPECS))])[2]
     assert set(endings.values()) == {Ending.LENGTH}
+
+
+@pytest.mark.gpu
+def test_a_real_schema_holds_on_a_gpu_over_a_vocabulary_of_full_size(tmp_path):
+    pytest.importorskip("llguidance")
+    model = tiny.save_model(tmp_path / "model", "llama3", vocab_size=128_256)
+    adapters = [None, tiny.save_adapter(tmp_path / "adapter", model)]
+    recipe = recipe_of(model, adapters, dtype="bfloat16", kv_tokens=16_384, policy=fcfs())
+    fields = {"ward": {"enum": ["heart", "skin"]}, "urgent": {"type": "boolean"}}
+    schema = {"properties": fields, "required": [*fields], "additionalProperties": False}
+    named = {"name": "triage", "schema": schema | {"type": "object"}}
+    asked = {"response_format": {"type": "json_schema", "json_schema": named}, "max_tokens": 200}
+    with Engine(recipe) as engine:
+        replies = engine.generate([(f"s{i % 2}", f"case {i}") for i in range(64)], **asked)
+    assert {reply.finish_reason for reply in replies} == {"stop"}
+    answers = {tuple(json.loads(reply.text).items()) for reply in replies}
+    assert len(answers) > 1
+    assert answers <= {(("ward", w), ("urgent", u)) for w in ("heart", "skin") for u in (0, 1)}
