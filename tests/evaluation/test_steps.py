@@ -2,11 +2,18 @@ import json
 
 import numpy as np
 import pytest
+from attrs import evolve
 from click.testing import CliRunner
 
 from halolib import load_recipe
 from halolib.cli import main
-from halolib.evaluation.steps import TIMED_STEPS, WARM_STEPS, StepShape, time_steps
+from halolib.evaluation.steps import (
+    TIMED_STEPS,
+    WARM_STEPS,
+    StepShape,
+    time_steps,
+    without_adapters,
+)
 from halolib.models import build_executor
 
 RECIPE = """
@@ -37,6 +44,11 @@ def test_json_holds_the_shapes_that_fit_and_the_rest_are_named(recipe_file):
     assert all(row["base_ms"] > 0 and row["lora_ms"] > 0 for row in rows)
     assert "512x128 is left out" in result.stderr
     assert "0 adapters" in result.stderr
+
+
+def test_the_baseline_keeps_no_room_for_adapters_that_may_be_loaded(recipe_file, tmp_path):
+    recipe = evolve(load_recipe(recipe_file), adapter_folders=[tmp_path])
+    assert "no LoRA" in build_executor(without_adapters(recipe)).summary
 
 
 @pytest.mark.parametrize("overlaps", [False, True])
