@@ -66,7 +66,8 @@ def _partitions(bench: Bench, group: str, tokens: int, thorough: bool) -> list[C
     def measure(split: Split) -> float:
         return bench.projections_us(group, tokens, [Choice("partition", split, True)])[0]
 
-    found = search_split(measure, sms, step if thorough else math.lcm(step, _SHORT_STEP))
+    wide = math.lcm(step, _SHORT_STEP)
+    found = search_split(measure, sms, step if thorough or sms < 2 * wide else wide)
     spare = math.lcm(step, _CUBLAS_SPARES)
     return [Choice("partition", found, True), Choice("partition", Split(sms - spare, spare))]
 

@@ -67,6 +67,12 @@ def test_a_forced_partition_is_used_at_every_size_and_only_in_a_way_that_ran():
     assert {(choice.strategy, choice.own_product) for choice in choices} == {("partition", True)}
 
 
+@pytest.mark.parametrize("sms", [10, 14])
+def test_a_card_too_small_for_wide_steps_gets_a_short_plan(sms):
+    routes = make_plan(FakeBench(grain=(sms, 2)), thorough=False).partitioned_routes()
+    assert 0 < sum(routes[1]["up"].split) <= sms
+
+
 def test_without_green_contexts_the_other_strategies_serve():
     plan = make_plan(FakeBench(grain=None))
     assert strategies(plan, 1) == ["folded", "streams"]
