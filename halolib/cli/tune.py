@@ -32,6 +32,8 @@ def tune(recipe: str, again: bool, as_json: bool) -> None:
     click.echo(runner.summary)
     for line in _table(plan) if plan.buckets else ["On a CPU there is no strategy to choose."]:
         click.echo(line)
+    if plan.buckets and loaded.lora_strategy:
+        click.echo(f'The recipe forces "{loaded.lora_strategy}" in place of these choices.')
     click.echo(f"The fitted profile, for --hardware: {path}")
 
 

@@ -148,7 +148,7 @@ def _counts_and_shares(score: Score) -> tuple[str | Text, ...]:
 def _footing(run: Run) -> Text:
     busy, step_ms, peak_kv, evictions = run.usage
     return Text(
-        f"{percent(run.score.late)} of requests saw a late token. Steps took {step_ms:.3g} ms on "
+        f"{percent(run.score.late)} of requests saw a late gap. Steps took {step_ms:.3g} ms on "
         f"average and filled {busy:.0%} of the time; KV use peaked at {peak_kv:.0%}, with "
         f"{evictions:,} evictions.",
         "dim",
