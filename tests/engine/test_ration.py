@@ -38,12 +38,12 @@ class Masking(VirtualExecutor):
         super().launch(step)
 
 
-def clean_beside(dear, dear_ms, overlaps, own_ms=None, after_ms=300):
+def clean_beside(dear, dear_ms, overlaps, own_ms=None, after_ms=300, slos=SLOS):
     """The clean share of a steady, strict stream that starts after the dear requests."""
     start_ms = dear[-1][1] + after_ms
     requests = dear + [(0, start_ms + at_ms, 300, 100) for at_ms in range(0, 6000, 100)]
     device = Masking(limits(), H100, overlaps=overlaps)
-    options = {"slos": SLOS, "pacing": Pacing(), "cost": H100}
+    options = {"slos": slos, "pacing": Pacing(), "cost": H100}
     loop = Loop(policy="guard", executor=device, clock=device.clock, **options)
     submit = loop.submit
 
@@ -53,7 +53,7 @@ def clean_beside(dear, dear_ms, overlaps, own_ms=None, after_ms=300):
 
     loop.submit, traffic = steered, Traffic.of(*zip(*requests, strict=True))
     replies = (
-        Playback(loop, device, traffic, [s or NO_PROMISE for s in SLOS], Pacing()).run().replies()
+        Playback(loop, device, traffic, [s or NO_PROMISE for s in slos], Pacing()).run().replies()
     )
     assert set(replies.ending[: len(dear)]) <= {Ending.STOP, Ending.REFUSED}
 
@@ -95,6 +95,11 @@ def test_a_flood_of_dear_draws_does_not_take_the_others_room(overlaps, service):
 @both_ways
 def test_the_policy_does_not_chase_the_replies_that_sit_out(overlaps):
     assert clean_beside([(1, 0.0, 30, 150)] * 400, 3, overlaps, after_ms=3000) == 1
+
+
+def test_an_idle_service_whose_tbt_cannot_be_kept_takes_no_time_from_the_others_draws():
+    slos = [*SLOS, SLO(2, 0.2)]
+    assert clean_beside([(1, 0.0, 30, 2)], 0.3, True, own_ms=0.3, slos=slos) == 1
 
 
 @both_ways

@@ -45,10 +45,7 @@ def make_terms(
     held_ms: float | None = None,
 ) -> Terms:
     """`held_ms` is a period to go on with, in place of the services' shortest."""
-    limits, possible = setup.limits, setup.period_ms + ROUNDING_MS >= shortest_step_ms(bound)
-    promising = np.array([not setup.is_best_effort(i) for i in range(len(setup.slos))])
-    possible &= promising
-    shortest_ms = float(min(setup.period_ms[possible], default=shortest_step_ms(bound)))
+    limits, shortest_ms = setup.limits, strictest_period_ms(setup, bound)
     period_ms = shortest_ms if held_ms is None else max(held_ms, shortest_step_ms(bound))
     frame_ms = period_ms / parts
     reserve = setup.reserve or ("rolling",) * len(setup.slos)
@@ -59,7 +56,7 @@ def make_terms(
         frame_ms=frame_ms,
         overhead_ms=max(bound.floor_ms, bound.fixed_ms),
         frames=np.array([whole_frames(ms, frame_ms) for ms in setup.period_ms], np.int64)
-        * possible,
+        * _possible(setup, bound),
         horizon_tokens=np.array(horizons, np.int64),
         longest_ms=float(max(longest_ms, period_ms)),
         playout_ms=float(setup.pacing.playout_ms),
@@ -67,9 +64,22 @@ def make_terms(
         step_rows=int(min(limits.step_rows, limits.step_tokens)),
         pool_pages=int(limits.kv_pages),
         page_tokens=int(limits.page_tokens),
-        sharers=max(int(promising.sum()), 1),
+        sharers=max(int(_promising(setup).sum()), 1),
         admits=bool(period_ms <= shortest_ms),
     )
+
+
+def strictest_period_ms(setup: Setup, bound: CostModel) -> float:
+    """Among the promises that can be kept; if none can, the shortest step."""
+    return float(min(setup.period_ms[_possible(setup, bound)], default=shortest_step_ms(bound)))
+
+
+def _possible(setup: Setup, bound: CostModel) -> Bools:
+    return _promising(setup) & (setup.period_ms + ROUNDING_MS >= shortest_step_ms(bound))
+
+
+def _promising(setup: Setup) -> Bools:
+    return np.array([not setup.is_best_effort(i) for i in range(len(setup.slos))])
 
 
 def whole_frames(period_ms: float, frame_ms: float) -> int:

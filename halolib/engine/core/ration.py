@@ -6,8 +6,9 @@ from typing import Protocol
 import numpy as np
 
 from halolib.batching import Plan
+from halolib.batching.guarded.terms import SAFETY, strictest_period_ms
 from halolib.batching.policy import NO_ROWS
-from halolib.batching.table import Floats, Ints
+from halolib.batching.table import Floats, Ints, Setup
 from halolib.engine.core import progress
 from halolib.engine.core.messages import Request
 from halolib.engine.core.roster import Roster
@@ -51,7 +52,7 @@ class Ration:
     def trim(self, plan: Plan) -> Plan:
         """The plan without the decodes that would begin after the budget is spent."""
         roster, rows = self._roster, plan.rows
-        budget_ms, costs_ms = _SHARE * roster.setup.period_ms.min(), self._costs_ms(rows)
+        budget_ms, costs_ms = _budget_ms(roster.setup), self._costs_ms(rows)
         costs_ms[(plan.counts > 1) | (roster.table.kv_pages[rows] == 0)] = 0  # no prompt waits
         turns, unpromised = self._sat_out[rows] + 1, roster.pool.best_effort[rows] & (costs_ms > 0)
         # Half of the budget is the cheapest draws', however long the dear ones have waited.
@@ -76,6 +77,13 @@ class Ration:
     def _costs_ms(self, rows: Ints) -> Floats:
         steering = self._steering
         return np.array([steering[r].draw_ms if r in steering else 0.0 for r in rows.tolist()])
+
+
+def _budget_ms(setup: Setup) -> float:
+    """A TBT that no step can keep must not starve the others' draws."""
+    if setup.cost is None or all(map(setup.is_best_effort, range(len(setup.slos)))):
+        return _SHARE * setup.period_ms.min()
+    return _SHARE * strictest_period_ms(setup, setup.cost.scaled(SAFETY))
 
 
 def _spent_ms(costs_ms: Floats, order: Ints) -> Floats:
