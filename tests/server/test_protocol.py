@@ -123,7 +123,7 @@ def test_n_gives_distinct_choices_that_a_seed_repeats(client):
 
 
 def test_one_refused_choice_is_a_429_though_another_had_its_tokens(client):
-    with pytest.raises(openai.RateLimitError):
+    with pytest.raises(openai.RateLimitError, match="fewer than 2 choices"):
         client.completions.create(prompt=[[1], [1] * 77], stream=True, **FIXED)
 
 
@@ -159,6 +159,23 @@ def test_a_schema_is_enforced_on_a_model_that_knows_no_json(client):
         assert (type(choice.message.parsed), choice.finish_reason) == (Triage, "stop")
     with client.chat.completions.stream(**asked) as stream:
         assert isinstance(stream.get_final_completion().choices[0].message.parsed, Triage)
+
+
+def test_a_parsed_reply_can_be_sent_back_as_the_chats_next_message(client):
+    asked = {"model": "base", "response_format": Triage, "temperature": 0}
+    said = client.chat.completions.parse(messages=MESSAGES, **asked).choices[0].message
+    whole, plain = (
+        client.chat.completions.parse(messages=[*MESSAGES, message, *MESSAGES], **asked)
+        for message in (said, {"role": "assistant", "content": said.content})
+    )
+    assert whole.choices == plain.choices
+
+
+def test_vllms_own_parameters_pass_at_their_defaults(client):
+    defaults = {"add_generation_prompt": True, "continue_final_message": False, "priority": 0}
+    defaults |= {"include_stop_str_in_output": False, "length_penalty": 1.0, "request_id": "a"}
+    extra = FIXED["extra_body"] | defaults | {"chat_template_kwargs": {}}
+    assert chat(client, extra_body=extra).choices == chat(client).choices
 
 
 def test_json_object_gives_an_object(client, folder):

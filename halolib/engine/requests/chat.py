@@ -8,6 +8,7 @@ from halolib.engine.requests.faults import BadRequest
 
 MAX_PARTS = 4096
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
+_KEYS = ("role", "content", "name", "parsed")  # OpenAI's client adds the last, a copy of content
 
 
 def plain_messages(messages: Any) -> list[dict[str, str]]:
@@ -29,7 +30,7 @@ def _plain(message: Any, param: str) -> dict[str, str]:
     role = message.get("role")
     require(isinstance(role, str) and role in _ROLES, f"{param}.role", " or ".join(_ROLES), role)
     for key, value in message.items():
-        if value and key not in ("role", "content", "name"):
+        if value and key not in _KEYS:
             where = f"{param}.{key}"[:100]
             raise BadRequest(f"{where} is not supported", where, "unsupported_parameter")
     plain = {"role": _ROLES[role], "content": _text(message.get("content"), f"{param}.content")}

@@ -1,15 +1,15 @@
 """From the body of a request for a completion to its response."""
 
 import asyncio
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 from aiohttp import web
 
 from halolib.engine.replies.client import Client
 from halolib.engine.replies.reply import all_or_none
-from halolib.engine.requests.faults import BadRequest
+from halolib.engine.requests.faults import BadRequest, Busy
 from halolib.engine.requests.intake import Intake, Job, Prompt
 from halolib.server.protocol.bodies import Dialect, Envelope
 from halolib.server.protocol.parsing import Call
@@ -34,7 +34,7 @@ class Completer(NamedTuple):
         if self.watch is not None:
             self.watch(envelope.id, jobs)
         # When the client hangs up, aiohttp cancels this task, and leaving the stack stops the work.
-        with ExitStack() as stack:
+        with _refused_together(len(jobs)), ExitStack() as stack:
             replies = [stack.enter_context(self.client.open(job, codec)) for job in jobs]
             if call.stream:
                 stream = EventStream(request, envelope, replies)
@@ -54,6 +54,18 @@ class Completer(NamedTuple):
         if _is_few_ids(call.prompts):  # quicker than the hand-over, and a thread would hold the GIL
             return check()
         return await asyncio.to_thread(check)  # tokenizing here would hold up every stream
+
+
+@contextmanager
+def _refused_together(choices: int) -> Iterator[None]:
+    """Choices wait for one another, so a large batch may be refused however idle the server is."""
+    try:
+        yield
+    except Busy as busy:
+        if choices == 1:
+            raise
+        way_out = f"or ask for fewer than {choices} choices at once, or use a best-effort service"
+        raise Busy(f"{busy}, {way_out}") from None
 
 
 def _is_few_ids(prompts: list[Prompt]) -> bool:

@@ -27,6 +27,7 @@ _HARMLESS = {
     "prompt_cache_options",
     "prompt_cache_retention",
     "parallel_tool_calls",
+    "request_id",
 }
 # Not implemented, but these values ask for what we do anyway. So does null, for any parameter.
 _NEUTRAL: dict[str, list[Any]] = {
@@ -44,6 +45,12 @@ _NEUTRAL: dict[str, list[Any]] = {
     "stop_token_ids": [[]],
     "skip_special_tokens": [True],
     "use_beam_search": [False],
+    "length_penalty": [1],
+    "priority": [0],
+    "include_stop_str_in_output": [False],
+    "add_generation_prompt": [True],
+    "continue_final_message": [False],
+    "chat_template_kwargs": [{}],
 }
 
 
