@@ -110,14 +110,14 @@ def test_the_others_would_be_late_without_the_ration(overlaps, monkeypatch):
 
 @both_ways
 def test_draws_that_sit_out_share_the_time_evenly_and_lose_no_token(overlaps):
-    rig = Rig("fcfs", overlaps=overlaps)  # the strictest period is 40 ms, so a step has 10
-    costs_ms = [1, 3, 3, 3, 3, 6, 6, 6]
+    rig = Rig("fcfs", overlaps=overlaps, slos=[SLO(200, 90)])  # a period of 80 ms: a step has 20
+    costs_ms = [2, 6, 6, 6, 6, 12, 12, 12]
     draws = [Draw(ms, draw_ms=ms) for ms in costs_ms]
     made = [rig.submit(i, [i + 1, 2], max_tokens=40, steering=d) for i, d in enumerate(draws)]
     rig.step(31)
     for step in rig.executor.steps[1:]:
         spent_ms = [costs_ms[row] for row in step]
-        assert 10 < sum(spent_ms) <= 10 + max(spent_ms)
+        assert 20 < sum(spent_ms) <= 20 + max(spent_ms)
     tokens = [len(rig.tokens[i]) for i in range(8)]
     assert tokens[0] >= 30
     assert min(tokens[1:5]) > max(tokens[5:]) >= min(tokens[5:]) >= 8
