@@ -10,9 +10,10 @@ from halolib.batching import CostModel
 
 Floats = NDArray[np.float64]
 
-_UNDER = 3.0  # a step slower than predicted makes tokens late; a faster one only wastes room
+_UNDER = 5.0  # a step slower than predicted makes tokens late; a faster one only wastes room
 _CLOSE = 0.01  # relative errors below this are squared, which keeps the reweighting stable
 _ROUNDS = 12
+_CLEAR = 1.4  # a step this many times as long as another is not so by chance
 
 
 class Timing(NamedTuple):
@@ -23,23 +24,42 @@ class Timing(NamedTuple):
     step_ms: float
 
 
-def fit_cost(timings: Sequence[Timing]) -> CostModel:
-    """The non-negative model of least absolute relative error, with under-prediction dearer."""
-    return min(trial_fits(timings), key=lambda trial: trial[0])[1]
+def fit_cost(timings: Sequence[Timing], context_ms: float | None = None) -> CostModel:
+    """The non-negative model of least absolute relative error, with under-prediction dearer.
+
+    If `context_ms` is given, the other terms are fitted around it.
+    """
+    return min(trial_fits(timings, context_ms), key=lambda trial: trial[0])[1]
 
 
-def trial_fits(timings: Sequence[Timing]) -> Iterator[tuple[float, CostModel]]:
+def context_slope(near: Timing, far: Timing) -> float | None:
+    """`context_ms` from the same decodes at two contexts, unless noise could explain the gap.
+
+    A free fit may use this term to bend the model to a device's curve over tokens, since steps of
+    more decodes have more of both. The gap between two steps of as many tokens has no such part.
+    """
+    more_context = step_sizes(far)[1] - step_sizes(near)[1]
+    if more_context <= 0 or far.step_ms < _CLEAR * near.step_ms:
+        return None
+    return float((far.step_ms - near.step_ms) / more_context)
+
+
+def trial_fits(
+    timings: Sequence[Timing], context_ms: float | None = None
+) -> Iterator[tuple[float, CostModel]]:
     """The candidates of `fit_cost` with their errors, one at a time.
 
     The model is linear once it is known which steps lie on the floor, so each knee is tried.
     """
     tokens, contexts, pairs = np.array([step_sizes(timing) for timing in timings]).T
     step_ms = np.array([timing.step_ms for timing in timings])
+    known = np.array([0.0, 0.0, 0.0, context_ms or 0.0, 0.0])
 
     def fit_with(knee: float) -> Floats:
         sloped = tokens > knee
         columns = np.stack([~sloped, sloped, sloped * tokens, contexts, pairs], axis=1)
-        return _least_error(columns / step_ms[:, None])
+        columns /= step_ms[:, None]
+        return known + _least_error(columns * (known == 0), 1 - columns @ known)
 
     def loss(terms: Floats) -> float:
         floor, fixed, token, context, pair = terms
@@ -60,13 +80,13 @@ def step_sizes(timing: Timing) -> tuple[float, float, float]:
     return counts.sum(), (starts + 1)[decodes].sum(), pairs[~decodes].sum()
 
 
-def _least_error(columns: Floats) -> Floats:
-    """Non-negative terms that bring `columns @ terms` near 1, by reweighted least squares."""
+def _least_error(columns: Floats, target: Floats) -> Floats:
+    """Non-negative terms that bring `columns @ terms` near `target`, by reweighted squares."""
     scale = np.maximum(columns.max(axis=0), np.finfo(float).tiny)
     columns, weights = columns / scale, np.ones(len(columns))
     for _ in range(_ROUNDS):
-        terms = _non_negative(columns * weights[:, None], weights)
-        errors = columns @ terms - 1
+        terms = _non_negative(columns * weights[:, None], target * weights)
+        errors = columns @ terms - target
         weights = np.sqrt(np.where(errors < 0, _UNDER, 1) / np.maximum(abs(errors), _CLOSE))
     return terms / scale
 

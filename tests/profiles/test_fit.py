@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from halolib.batching import CostModel
-from halolib.profiles.fit import Timing, fit_cost
+from halolib.profiles.fit import Timing, context_slope, fit_cost
 
 COST = CostModel(6.5, 1.5, 0.023, 4.68e-5, 1e-6)
 STEPS = [
@@ -30,8 +30,25 @@ def test_where_times_disagree_the_fit_leans_to_the_slower():
     )
 
 
-@given(st.lists(st.floats(0.01, 100), min_size=len(STEPS), max_size=len(STEPS)))
-def test_no_times_give_a_negative_term(factors):
-    fitted = fit_cost(timings(factors))
+def test_the_other_terms_are_fitted_around_a_given_cost_of_context():
+    exact = timings([1] * len(STEPS))
+    assert fit_cost(exact, COST.context_ms) == pytest.approx(COST)
+    assert fit_cost(exact, 2 * COST.context_ms).context_ms == 2 * COST.context_ms
+
+
+@pytest.mark.parametrize(
+    ("context", "step_ms", "slope"), [(600, 20, 1e-3), (600, 11, None), (100, 20, None)]
+)
+def test_only_a_clear_gap_between_two_contexts_gives_a_slope(context, step_ms, slope):
+    near = Timing(np.full(20, 100), np.ones(20), 10.0)
+    assert context_slope(near, Timing(np.full(20, context), np.ones(20), step_ms)) == slope
+
+
+@given(
+    st.lists(st.floats(0.01, 100), min_size=len(STEPS), max_size=len(STEPS)),
+    st.none() | st.floats(1e-6, 1e-4),
+)
+def test_no_times_give_a_negative_term(factors, context_ms):
+    fitted = fit_cost(timings(factors), context_ms)
     assert min(fitted) >= 0 and np.isfinite(fitted).all()
     assert fitted.step_ms([0], [1]) > 0

@@ -6,7 +6,7 @@ from statistics import median_low
 
 from halolib.batching import CostModel
 from halolib.engine.fitting.probes import Probe, Prober, chunk, decodes
-from halolib.profiles.fit import Timing, fit_cost
+from halolib.profiles.fit import Timing, context_slope, fit_cost
 from halolib.step import Executor
 
 _BUDGET_MS = 4000.0
@@ -14,6 +14,8 @@ _BUDGET_STEPS = {True: 560, False: 150}  # in one-token steps, by whether the ex
 _WARM_SHARE, _PAGES_SHARE, _PASS_SHARE = 0.2, 0.25, 0.14  # of the budget
 _DEEP = 512  # a decode's context, where there is no time to give it pages
 _FAR = 4096  # where a deep chunk starts
+_NEAR_DECODES, _FAR_DECODES, _DEEP_CHUNK = 3, 4, 5  # their places among the needed probes
+_MOST_ROUNDS = 8
 
 
 def measure_cost(
@@ -39,7 +41,21 @@ def measure_cost(
         first += prober.time(further, left_ms)
     repeats = 2 if clock() - began_ms + 2 * _total_ms(first) <= budget_ms else 1
     again = prober.time([*needed, *further][: len(first)] * repeats)
-    return fit_cost([_typical([one, *again[i :: len(first)]]) for i, one in enumerate(first)])
+    times = [[one, *again[i :: len(first)]] for i, one in enumerate(first)]
+    if executor.overlaps:  # Attention's terms are gaps between times, and noisier than they are.
+        left_ms = _BUDGET_MS - (clock() - began_ms)
+        _time_again(prober, times[_NEAR_DECODES : _DEEP_CHUNK + 1], left_ms)
+    timings = [_typical(repeats) for repeats in times]
+    return fit_cost(timings, context_slope(timings[_NEAR_DECODES], timings[_FAR_DECODES]))
+
+
+def _time_again(prober: Prober, times: list[list[Timing]], within_ms: float) -> None:
+    """Lengthen each probe's list of times, by as many whole rounds as there is time for."""
+    last = [repeats[-1] for repeats in times]
+    rounds = min(int(within_ms / _total_ms(last)), _MOST_ROUNDS)
+    again = prober.time([Probe(timing.starts, timing.counts) for timing in last] * rounds)
+    for i, repeats in enumerate(times):
+        repeats += again[i :: len(times)]
 
 
 def _total_ms(timings: list[Timing]) -> float:
@@ -106,7 +122,7 @@ def _probes(
     ]
     further = [
         *(mixed(*shares) for shares in [(0.3, 0.45), (0.14, 0.3), (0.06, 0.2)]),
-        *(decodes(part(rows, share), context) for share in (0.55, 0.28, 0.11, 0.03)),
+        *(decodes(part(rows, share), context) for share in (0.55, 0.4, 0.28, 0.11, 0.03)),
         *(prober.prefill(part(tokens, share)) for share in (0.41, 0.17, 0.08)),
         mixed(0.2, 0, start=2 * _FAR),
     ]
