@@ -12,7 +12,7 @@ import numpy as np
 
 from halolib.batching.admission import within_kv
 from halolib.batching.cost import CostModel, predict_ms
-from halolib.batching.guarded.terms import LONGEST_STEP_MS
+from halolib.batching.guarded.terms import LONGEST_STEP_MS, period_to_protect_ms
 from halolib.batching.policy import Plan
 from halolib.batching.selection import fill_room
 from halolib.batching.table import Ints, Room, View, split_queues
@@ -74,7 +74,7 @@ def _in_time(plan: Plan, offer: _Offer, bound: CostModel) -> Plan:
         step_ms = predict_ms(bound, view.table.computed_tokens[rows], counts)
         return Plan(rows, counts, evict, expected_ms=step_ms)
 
-    limit_ms = min(_OF_A_PERIOD * view.setup.period_ms.min(), LONGEST_STEP_MS)
+    limit_ms = min(_OF_A_PERIOD * period_to_protect_ms(view.setup, bound), LONGEST_STEP_MS)
     if len(plan.rows):
         limit_ms = min(limit_ms, view.table.deadline_ms[plan.rows].min() - view.now_ms)
     else:  # However slow the device, a step that holds nothing else makes headway.

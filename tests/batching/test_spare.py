@@ -142,6 +142,16 @@ def test_best_effort_work_goes_on_beside_a_promised_stream():
     assert stream not in server.endings
 
 
+def test_an_idle_service_whose_tbt_cannot_be_kept_does_not_slow_best_effort_work():
+    def ended_ms(slos):
+        server = Server([None, *slos])
+        server.submit(0, 200, 1)
+        server.run()
+        return server.device.now_ms
+
+    assert ended_ms([RELAXED, SLO(1000, 2)]) == ended_ms([RELAXED])
+
+
 def test_best_effort_work_waits_while_a_promised_prompt_does():
     server = Server([STRICT, None], step_tokens=16)
     batch, prompt = server.submit(1, 1, 1), server.submit(0, 160, 1)

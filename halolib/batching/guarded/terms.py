@@ -1,5 +1,6 @@
 """The constants of the guarantee."""
 
+from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -74,10 +75,18 @@ def strictest_period_ms(setup: Setup, bound: CostModel) -> float:
     return float(min(setup.period_ms[_possible(setup, bound)], default=shortest_step_ms(bound)))
 
 
+def period_to_protect_ms(setup: Setup, bound: CostModel | None) -> float:
+    """What unpromised work must leave room for. A TBT that no step can keep does not count."""
+    if bound is None or not _promising(setup).any():
+        return float(setup.period_ms.min())
+    return strictest_period_ms(setup, bound)
+
+
 def _possible(setup: Setup, bound: CostModel) -> Bools:
     return _promising(setup) & (setup.period_ms + ROUNDING_MS >= shortest_step_ms(bound))
 
 
+@lru_cache(maxsize=1)  # A setup lasts for many steps, and is hashed by identity.
 def _promising(setup: Setup) -> Bools:
     return np.array([not setup.is_best_effort(i) for i in range(len(setup.slos))])
 

@@ -1,12 +1,13 @@
 """Bounds the host's time for a step's draws, so that dear ones delay their own replies alone."""
 
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Protocol
 
 import numpy as np
 
 from halolib.batching import Plan
-from halolib.batching.guarded.terms import SAFETY, strictest_period_ms
+from halolib.batching.guarded.terms import SAFETY, period_to_protect_ms
 from halolib.batching.policy import NO_ROWS
 from halolib.batching.table import Floats, Ints, Setup
 from halolib.engine.core import progress
@@ -79,11 +80,9 @@ class Ration:
         return np.array([steering[r].draw_ms if r in steering else 0.0 for r in rows.tolist()])
 
 
+@lru_cache(maxsize=1)
 def _budget_ms(setup: Setup) -> float:
-    """A TBT that no step can keep must not starve the others' draws."""
-    if setup.cost is None or all(map(setup.is_best_effort, range(len(setup.slos)))):
-        return _SHARE * setup.period_ms.min()
-    return _SHARE * strictest_period_ms(setup, setup.cost.scaled(SAFETY))
+    return _SHARE * period_to_protect_ms(setup, setup.cost.scaled(SAFETY) if setup.cost else None)
 
 
 def _spent_ms(costs_ms: Floats, order: Ints) -> Floats:
