@@ -1,7 +1,7 @@
 """Draw the README's plot: clean requests against the rate, live, simulated and for vLLM.
 
-halo bench serve recipes/hospital.py --rate 1,27,55 --json > live.json
-python -m benchmarks.headline live.json > docs/headline.svg
+halo bench serve recipes/hospital.py --rate 27 --json > 27.json
+python -m benchmarks.headline 27.json [MORE.json ...] > docs/headline.svg
 """
 
 import json
@@ -67,14 +67,18 @@ def plot(live: Points, simulated: Points) -> Iterator[str]:
     yield "</svg>"
 
 
-@click.command(help=__doc__)
-@click.argument("scores", type=click.File())
-def main(scores: TextIO) -> None:
+def read_points(scores: TextIO) -> Points:
     try:
         found = json.load(scores)
-        live = [(s["rate"], s["clean"]) for s in (found if isinstance(found, list) else [found])]
+        return [(s["rate"], s["clean"]) for s in (found if isinstance(found, list) else [found])]
     except (ValueError, KeyError, TypeError):
         raise click.ClickException(f"{scores.name} is not from `halo bench serve --json`") from None
+
+
+@click.command(help=__doc__)
+@click.argument("files", type=click.File(), nargs=-1, required=True)
+def main(files: Sequence[TextIO]) -> None:
+    live = sorted({point for scores in files for point in read_points(scores)})
     experiment = Experiment(load_recipe(HOSPITAL), "h100")
     rates = (1, 20, *range(27, MOST_RATE, 4))
     print(*plot(live, [(rate, experiment.simulate(rate).clean or 0) for rate in rates]), sep="\n")
