@@ -10,10 +10,10 @@ from halolib.batching import CostModel
 
 Floats = NDArray[np.float64]
 
-_UNDER = 5.0  # a step slower than predicted makes tokens late; a faster one only wastes room
+_LEAN = 3.0  # a step slower than predicted makes tokens late; a faster one only wastes room
 _CLOSE = 0.01  # relative errors below this are squared, which keeps the reweighting stable
 _ROUNDS = 12
-_CLEAR = 1.4  # a step this many times as long as another is not so by chance
+_CLEAR = 1.05  # a GPU's step is not this many times as long as another by chance
 
 
 class Timing(NamedTuple):
@@ -24,12 +24,15 @@ class Timing(NamedTuple):
     step_ms: float
 
 
-def fit_cost(timings: Sequence[Timing], context_ms: float | None = None) -> CostModel:
-    """The non-negative model of least absolute relative error, with under-prediction dearer.
+def fit_cost(
+    timings: Sequence[Timing], context_ms: float | None = None, lean: float = _LEAN
+) -> CostModel:
+    """The non-negative model of least absolute relative error.
 
-    If `context_ms` is given, the other terms are fitted around it.
+    Predicting too little costs `lean` times as much as too much. If `context_ms` is given, the
+    other terms are fitted around it.
     """
-    return min(trial_fits(timings, context_ms), key=lambda trial: trial[0])[1]
+    return min(trial_fits(timings, context_ms, lean), key=lambda trial: trial[0])[1]
 
 
 def context_slope(near: Timing, far: Timing) -> float | None:
@@ -45,7 +48,7 @@ def context_slope(near: Timing, far: Timing) -> float | None:
 
 
 def trial_fits(
-    timings: Sequence[Timing], context_ms: float | None = None
+    timings: Sequence[Timing], context_ms: float | None = None, lean: float = _LEAN
 ) -> Iterator[tuple[float, CostModel]]:
     """The candidates of `fit_cost` with their errors, one at a time.
 
@@ -59,13 +62,13 @@ def trial_fits(
         sloped = tokens > knee
         columns = np.stack([~sloped, sloped, sloped * tokens, contexts, pairs], axis=1)
         columns /= step_ms[:, None]
-        return known + _least_error(columns * (known == 0), 1 - columns @ known)
+        return known + _least_error(columns * (known == 0), 1 - columns @ known, lean)
 
     def loss(terms: Floats) -> float:
         floor, fixed, token, context, pair = terms
         predicted = np.maximum(floor, fixed + token * tokens) + context * contexts + pair * pairs
         errors = predicted / step_ms - 1
-        return float(np.maximum(errors, -_UNDER * errors).sum())
+        return float(np.maximum(errors, -lean * errors).sum())
 
     # A slope needs two sizes above the knee.
     for terms in map(fit_with, [0, *sorted(set(tokens))[:-2]]):
@@ -80,14 +83,14 @@ def step_sizes(timing: Timing) -> tuple[float, float, float]:
     return counts.sum(), (starts + 1)[decodes].sum(), pairs[~decodes].sum()
 
 
-def _least_error(columns: Floats, target: Floats) -> Floats:
+def _least_error(columns: Floats, target: Floats, lean: float) -> Floats:
     """Non-negative terms that bring `columns @ terms` near `target`, by reweighted squares."""
     scale = np.maximum(columns.max(axis=0), np.finfo(float).tiny)
     columns, weights = columns / scale, np.ones(len(columns))
     for _ in range(_ROUNDS):
         terms = _non_negative(columns * weights[:, None], target * weights)
         errors = columns @ terms - target
-        weights = np.sqrt(np.where(errors < 0, _UNDER, 1) / np.maximum(abs(errors), _CLOSE))
+        weights = np.sqrt(np.where(errors < 0, lean, 1) / np.maximum(abs(errors), _CLOSE))
     return terms / scale
 
 

@@ -139,19 +139,25 @@ def test_a_staircase_that_slows_as_it_warms_is_followed_from_above():
     assert found[1:] == pytest.approx(1.02, abs=0.05)
 
 
-@pytest.mark.parametrize("seed", range(8))
-def test_the_cost_of_context_is_not_bent_to_follow_a_curve_over_tokens(seed):
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(
+    ("context_ms", "kv_pages", "stalled"),
+    [(4.04e-5, 28125, -1), (4.04e-5, 28125, 30), (4.04e-5, 10000, -1), (1.8e-5, 28125, -1)],
+)
+def test_the_cost_of_context_is_not_bent_to_follow_a_curve_over_tokens(
+    seed, context_ms, kv_pages, stalled
+):
     # An H100's steps of the Llama3-8B shape, less their attention.
     tokens = 1, 15, 56, 143, 281, 346, 512, 725, 1024, 1457, 2048, 4096
     dense_ms = 6.0, 6.3, 7.5, 8.5, 10.7, 11.5, 14.5, 19.5, 24.5, 36.5, 43.0, 85.5
-    attention, noise = CostModel(0, 0, 0, 4.04e-5, 2.1e-6), np.random.default_rng(seed)
+    attention, noise = CostModel(0, 0, 0, context_ms, 2.1e-6), np.random.default_rng(seed)
 
-    def time_of(_, starts, counts):
+    def time_of(device, starts, counts):
         step_ms = np.interp(sum(counts), tokens, dense_ms) + attention.step_ms(starts, counts)
-        return step_ms * noise.uniform(0.98, 1.02)
+        return step_ms * noise.uniform(0.98, 1.02) + 500 * (device.steps == stalled)
 
-    fitted = Device(time_of, ON_GPU, overlaps=True).measure()
-    assert fitted.context_ms == pytest.approx(attention.context_ms, rel=0.05)
+    fitted = Device(time_of, evolve(ON_GPU, kv_pages=kv_pages), overlaps=True).measure()
+    assert fitted.context_ms == pytest.approx(context_ms, rel=0.05)
 
 
 @settings(max_examples=40)

@@ -30,6 +30,15 @@ def test_where_times_disagree_the_fit_leans_to_the_slower():
     )
 
 
+@pytest.mark.parametrize(("lean", "factor"), [(2, 1.0), (12, 1.2)])
+def test_the_lean_decides_whether_one_slow_time_in_five_is_followed(lean, factor):
+    mostly_fast = timings([1.0] * len(STEPS)) * 4 + timings([1.2] * len(STEPS))
+    fitted = fit_cost(mostly_fast, lean=lean)
+    assert [fitted.step_ms(*s) / COST.step_ms(*s) for s in STEPS] == pytest.approx(
+        [factor] * len(STEPS), abs=0.02
+    )
+
+
 def test_the_other_terms_are_fitted_around_a_given_cost_of_context():
     exact = timings([1] * len(STEPS))
     assert fit_cost(exact, COST.context_ms) == pytest.approx(COST)
@@ -37,7 +46,7 @@ def test_the_other_terms_are_fitted_around_a_given_cost_of_context():
 
 
 @pytest.mark.parametrize(
-    ("context", "step_ms", "slope"), [(600, 20, 1e-3), (600, 11, None), (100, 20, None)]
+    ("context", "step_ms", "slope"), [(600, 20, 1e-3), (600, 10.3, None), (100, 20, None)]
 )
 def test_only_a_clear_gap_between_two_contexts_gives_a_slope(context, step_ms, slope):
     near = Timing(np.full(20, 100), np.ones(20), 10.0)

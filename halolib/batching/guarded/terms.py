@@ -88,7 +88,9 @@ def _possible(setup: Setup, bound: CostModel) -> Bools:
 
 @lru_cache(maxsize=1)  # A setup lasts for many steps, and is hashed by identity.
 def _promising(setup: Setup) -> Bools:
-    return np.array([not setup.is_best_effort(i) for i in range(len(setup.slos))])
+    mask = np.array([not setup.is_best_effort(i) for i in range(len(setup.slos))])
+    mask.flags.writeable = False
+    return mask
 
 
 def whole_frames(period_ms: float, frame_ms: float) -> int:

@@ -20,6 +20,7 @@ from halolib.step import Executor
 from halolib.store import cache_path, write_cached
 
 _log = logging.getLogger(__name__)
+_METHOD = 2  # of the fit: raise it when profiles that are cached should be measured again
 
 
 class Measurable(Executor, Protocol):
@@ -42,7 +43,7 @@ def profile_of(runner: Measurable, *, measure_again: bool = False) -> tuple[Prof
     limits = runner.limits
     # The pool follows free memory, so its exact size would make most starts look new.
     sizes = [limits.step_tokens, limits.step_rows, limits.kv_pages.bit_length(), limits.context]
-    path = cache_path("profile", {**runner.identity, "sizes": sizes})
+    path = cache_path("profile", {**runner.identity, "sizes": sizes, "method": _METHOD})
     kept = _kept(path) if runner.identity["gpus"] and not measure_again else None
     kv_tokens = limits.kv_pages * limits.page_tokens
     profile = evolve(kept, kv_tokens=kv_tokens) if kept else _measure(runner, kv_tokens)

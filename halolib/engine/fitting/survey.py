@@ -14,8 +14,8 @@ _BUDGET_STEPS = {True: 560, False: 150}  # in one-token steps, by whether the ex
 _WARM_SHARE, _PAGES_SHARE, _PASS_SHARE = 0.2, 0.25, 0.14  # of the budget
 _DEEP = 512  # a decode's context, where there is no time to give it pages
 _FAR = 4096  # where a deep chunk starts
-_NEAR_DECODES, _FAR_DECODES, _DEEP_CHUNK = 3, 4, 5  # their places among the needed probes
-_MOST_ROUNDS = 8
+_MOST_ROUNDS = 8  # more of attention's probes, whose terms are gaps between noisy times
+_GPU_LEAN = 5.0  # towards slower steps: most of its stairs over tokens lie between the probes
 
 
 def measure_cost(
@@ -35,27 +35,25 @@ def measure_cost(
     # A CPU too slow for this is bound by arithmetic, so that it matters little which page it reads.
     if executor.overlaps or paging_ms <= _PAGES_SHARE * budget_ms:
         context = _give_pages(prober, rows, page_tokens, _PAGES_SHARE * budget_ms)
-    needed, further = _probes(prober, tokens, rows, context)
-    first = prober.time(needed)
+    dense, attention, further = _probes(prober, tokens, rows, context)
+    first = prober.time([*dense, *attention])
     if (left_ms := _PASS_SHARE * budget_ms - _total_ms(first)) > 0:
         first += prober.time(further, left_ms)
-    repeats = 2 if clock() - began_ms + 2 * _total_ms(first) <= budget_ms else 1
-    again = prober.time([*needed, *further][: len(first)] * repeats)
-    times = [[one, *again[i :: len(first)]] for i, one in enumerate(first)]
-    if executor.overlaps:  # Attention's terms are gaps between times, and noisier than they are.
-        left_ms = _BUDGET_MS - (clock() - began_ms)
-        _time_again(prober, times[_NEAR_DECODES : _DEEP_CHUNK + 1], left_ms)
-    timings = [_typical(repeats) for repeats in times]
-    return fit_cost(timings, context_slope(timings[_NEAR_DECODES], timings[_FAR_DECODES]))
+    rounds = 2 if clock() - began_ms + 2 * _total_ms(first) <= budget_ms else 1
+    times = _timed_again(prober, [[timing] for timing in first], rounds)
+    if not executor.overlaps:  # A CPU's times are too unsteady for the gap between two of them.
+        return fit_cost([*map(_typical, times)])
+    places = slice(len(dense), len(dense) + len(attention))
+    rounds = int((_BUDGET_MS - (clock() - began_ms)) / _total_ms(first[places]))
+    times[places] = _timed_again(prober, times[places], min(rounds, _MOST_ROUNDS))
+    near, far, _ = map(_typical, times[places])
+    return fit_cost([*map(_typical, times)], context_slope(near, far), _GPU_LEAN)
 
 
-def _time_again(prober: Prober, times: list[list[Timing]], within_ms: float) -> None:
-    """Lengthen each probe's list of times, by as many whole rounds as there is time for."""
-    last = [repeats[-1] for repeats in times]
-    rounds = min(int(within_ms / _total_ms(last)), _MOST_ROUNDS)
-    again = prober.time([Probe(timing.starts, timing.counts) for timing in last] * rounds)
-    for i, repeats in enumerate(times):
-        repeats += again[i :: len(times)]
+def _timed_again(prober: Prober, times: list[list[Timing]], rounds: int) -> list[list[Timing]]:
+    """Each probe's times, with one more for each round."""
+    again = prober.time([Probe(first.starts, first.counts) for first, *_ in times] * rounds)
+    return [[*before, *again[i :: len(times)]] for i, before in enumerate(times)]
 
 
 def _total_ms(timings: list[Timing]) -> float:
@@ -63,7 +61,7 @@ def _total_ms(timings: list[Timing]) -> float:
 
 
 def _typical(repeats: list[Timing]) -> Timing:
-    """A disturbance only ever slows a step, so of two times the shorter is the true one."""
+    """A disturbance only ever slows a step, so of two middle times the shorter is taken."""
     return repeats[0]._replace(step_ms=median_low(timing.step_ms for timing in repeats))
 
 
@@ -98,10 +96,11 @@ def _give_pages(prober: Prober, rows: int, page_tokens: int, within_ms: float) -
 
 def _probes(
     prober: Prober, tokens: int, rows: int, context: int
-) -> tuple[list[Probe], list[Probe]]:
-    """The probes that tell the terms apart, and those that refine them, most useful first.
+) -> tuple[list[Probe], list[Probe], list[Probe]]:
+    """Probes for the terms in tokens, for those of attention, and to refine them all.
 
-    The latter's sizes are not round, since a round size is the cheapest of its stair.
+    The last come most useful first. Their sizes are not round, since a round size is the cheapest
+    of its stair.
     """
 
     def part(whole: int, share: float) -> int:
@@ -112,18 +111,16 @@ def _probes(
         return chunk(count, min(start, room - count), decodes(part(rows, row_share), context))
 
     room = int(prober.room[0])
-    needed = [
+    dense = [
         decodes(1, part(context, 1 / 8)),
         prober.prefill(tokens),
         prober.prefill(part(tokens, 1 / 4)),
-        decodes(rows, part(context, 1 / 8)),
-        decodes(rows, context),
-        mixed(1 / 2, 0, start=_FAR),
     ]
+    near, far = decodes(rows, part(context, 1 / 8)), decodes(rows, context)
     further = [
         *(mixed(*shares) for shares in [(0.3, 0.45), (0.14, 0.3), (0.06, 0.2)]),
         *(decodes(part(rows, share), context) for share in (0.55, 0.4, 0.28, 0.11, 0.03)),
         *(prober.prefill(part(tokens, share)) for share in (0.41, 0.17, 0.08)),
         mixed(0.2, 0, start=2 * _FAR),
     ]
-    return needed, further
+    return dense, [near, far, mixed(1 / 2, 0, start=_FAR)], further
