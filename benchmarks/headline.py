@@ -70,9 +70,11 @@ def plot(live: Points, simulated: Points) -> Iterator[str]:
 def read_points(scores: TextIO) -> Points:
     try:
         found = json.load(scores)
-        return [(s["rate"], s["clean"]) for s in (found if isinstance(found, list) else [found])]
+        runs = found if isinstance(found, list) else [found]
+        return [(float(run["rate"]), float(run["clean"])) for run in runs]
     except (ValueError, KeyError, TypeError):
-        raise click.ClickException(f"{scores.name} is not from `halo bench serve --json`") from None
+        fault = f"{scores.name} holds no scores from `halo bench serve --json`"
+        raise click.ClickException(fault) from None
 
 
 @click.command(help=__doc__)
