@@ -235,7 +235,7 @@ def _show_all(bench: "Bench", results: list["Result"], sweep: bool, flags: dict[
 
 
 def _report(path: Path, bench: "Bench", results: list["Result"]) -> None:
-    from halolib.evaluation.live.display import labelled, outlasting
+    from halolib.evaluation.live.display import in_words, labelled, outlasting
     from halolib.evaluation.promises import left_out, slos_of
     from halolib.evaluation.report import Origin, write_report
 
@@ -245,6 +245,11 @@ def _report(path: Path, bench: "Bench", results: list["Result"]) -> None:
         for run, result in zip(runs, results, strict=True)
         for warning in (*result.warnings, *outlasting(result))
     ]
+    predictions = {
+        f"Simulated {run.name}, {run.score.rate:g} req/s": in_words(result.predicted)
+        for run, result in zip(runs, results, strict=True)
+        if result.predicted
+    }
     origin = Origin(
         measured=True,
         on=_place(bench, results[0]),
@@ -253,6 +258,7 @@ def _report(path: Path, bench: "Bench", results: list["Result"]) -> None:
             "Arrivals": ", ".join(dict.fromkeys(Path(trial.arrivals).name for trial in trials)),
             "Scored": f"{trials[0].duration_s:g} s, after {trials[0].warmup_s:g} s of warm-up",
             "Seed": ", ".join(dict.fromkeys(str(trial.seed) for trial in trials)),
+            **predictions,
         },
         cautions=[*left_out(bench.recipe), *warnings],
     )

@@ -7,7 +7,7 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
-from halolib.evaluation.live.trial import Inside, Result
+from halolib.evaluation.live.trial import Inside, Prediction, Result
 from halolib.evaluation.report import LabelledRun
 from halolib.evaluation.summary import colour, percent, score_table, whole_ms
 from halolib.slack import SLO
@@ -71,15 +71,16 @@ def outlasting(result: Result) -> Iterator[str]:
         yield f"{result.outlasted:,} requests, clean until then, outlasted the load."
 
 
+def in_words(predicted: Prediction) -> str:
+    requests, tokens = predicted.throughput
+    return f"{requests:.1f} req/s, {tokens:,.0f} tokens/s, and {percent(predicted.clean)} clean"
+
+
 def _footing(result: Result) -> Iterator[str]:
     requests, tokens = result.throughput
     yield f"Throughput: {requests:.1f} req/s completed, and {tokens:,.0f} tokens/s."
-    if predicted := result.predicted:
-        requests, tokens = predicted.throughput
-        yield (
-            f"Simulated: {requests:.1f} req/s, {tokens:,.0f} tokens/s, and "
-            f"{percent(predicted.clean)} clean."
-        )
+    if result.predicted:
+        yield f"Simulated: {in_words(result.predicted)}."
     yield from outlasting(result)
     sends, loop = result.send_lag, result.loop_lag
     yield (
