@@ -20,7 +20,7 @@ HEALTHY = {
     "halo_ttft_target_seconds": "2+0x20",
     "halo_turned_away_total": "0+0x20",
     "halo_failures_total": "1+0x20",
-    "halo_overruns_total": "0+100x20",
+    "halo_overruns_total": "0+240x20",
     "halo_evictions_total": "0+1x20",
 }
 TROUBLES = {
@@ -31,7 +31,7 @@ TROUBLES = {
     "HaloRefusing": {"halo_refusals_total": "0+20x20"},
     "HaloFull": {"halo_turned_away_total": "0+1x20"},
     "HaloFailures": {"halo_failures_total": "0+0x15 1+0x4"},
-    "HaloStepsOverrun": {"halo_overruns_total": "0+300x20"},
+    "HaloStepsOverrun": {"halo_overruns_total": "0+420x20"},
     "HaloEvicting": {"halo_evictions_total": "0+10x20"},
 }
 BEST_EFFORT = TROUBLES["HaloRefusing"] | {"halo_ttft_target_seconds": "_x20"}
