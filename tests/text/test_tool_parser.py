@@ -115,8 +115,31 @@ def test_an_xml_value_gets_the_type_of_its_parameter():
     text = written("qwen3_coder", ("note", {"text": "12", "maybe": "None", "on": "True"}))
     wanted = {"text": "12", "maybe": None, "on": True}
     assert loaded(parse("qwen3_coder", text)) == ("", [("note", wanted)])
-    inner = {"text": " a </parameter> b\n"}
-    assert loaded(parse("qwen3_coder", written("qwen3_coder", ("note", inner))))[1][0][1] == inner
+
+
+@each_mode
+@pytest.mark.parametrize(
+    "text",
+    [
+        " a </parameter> b\n",
+        "a </parameter></function></tool_call> b",
+        "a </parameter> <parameter=count>1",
+        '<parameter name="a">\n</parameter>\n<parameter name="b">',
+    ],
+)
+def test_a_closing_tag_in_an_xml_value_is_text(text, forced):
+    call = ("note", {"text": text, "tags": [text + "</parameter>\n</function>"]})
+    reply = written("qwen3_coder", call)
+    for pieces in [reply], reply:
+        assert loaded(parse("qwen3_coder", pieces, forced)) == ("", [call])
+
+
+@pytest.mark.parametrize("end", ["</parameter>\n", "\n</parameter>", "</parameter> \n\n  "])
+def test_a_free_xml_call_need_not_keep_the_exact_layout(end):
+    reply = (
+        f"<tool_call><function=note><parameter=text>\na{end}<parameter=count>\n1{end}</function>"
+    )
+    assert parse("qwen3_coder", reply) == ("", [("note", '{"text": "a", "count": 1}')])
 
 
 def test_a_forced_calls_arguments_are_sent_as_they_come():

@@ -1,6 +1,7 @@
 """From a request to its prompt and grammar, and from any walk through the masks to its reply."""
 
 import json
+from functools import cache
 
 import numpy as np
 import pytest
@@ -48,7 +49,7 @@ class Model:
         catalog.fill(Recipe(folder, [*services, Service("plain")]))
         self.folder, self.inputs = folder, InputProcessor(catalog, 8192)
         self.tokenizer = AutoTokenizer.from_pretrained(folder)
-        self.compiler = GrammarCompiler(folder, VOCAB)
+        self.compile = cache(GrammarCompiler(folder, VOCAB).compile)
 
     def job(self, service, messages=ASK, **options):
         return self.inputs.check(service, messages, Options.of(options), 0.0)
@@ -58,7 +59,7 @@ class Model:
 
     def grammars(self, job):
         params, stops = job.request.logits_params, job.request.stop_token_ids
-        compiled = self.compiler.compile(params.grammar)
+        compiled = self.compile(params.grammar)
         while True:
             grammar = Grammar(compiled, stops)
             yield ThinkingGrammar(params.thinking, grammar, stops) if params.thinking else grammar
@@ -69,6 +70,16 @@ class Model:
                 return False
             grammar.accept(token)
         return True
+
+    def calls_in(self, job, text):
+        """The calls of a reply that the job's grammar must accept, and that has no content."""
+        assert self.accepts(next(self.grammars(job)), text), text
+        parser = ReplyParser(job.codec, job.stops, job.thinking, job.tool_use, continues=False)
+        parsed = [parser.push(token, None) for token in self.tokenizer.encode(text)]
+        parsed.append(parser.push(self.tokenizer.eos_token_id, "stop"))
+        assert "".join(content for content, *_ in parsed) == ""
+        calls = join_deltas([delta for _, _, deltas, _ in parsed for delta in deltas])
+        return [(call.name, json.loads(call.arguments)) for call in calls]
 
 
 def allowed(grammar):
@@ -128,7 +139,7 @@ def test_results_descriptions_arguments_and_variables_stay_text(model, format):
 def test_any_walk_through_a_forced_calls_masks_is_a_valid_call(either, format):
     job = either.job(format, tools=TOOLS, tool_choice="required", thinking_token_budget=3)
     rng, names = np.random.default_rng(0), set()
-    closers = either.tokenizer.encode("</parameter>")
+    closers = either.tokenizer.encode("</parameter>\n<")
     for _, grammar in zip(range(25), either.grammars(job), strict=False):
         parser = ReplyParser(job.codec, job.stops, job.thinking, job.tool_use, continues=False)
         content, deltas, reason, planned = "", [], None, []
@@ -153,6 +164,53 @@ def test_any_walk_through_a_forced_calls_masks_is_a_valid_call(either, format):
             assert arguments["ward"] in ("a b", "c") and arguments["day"] in range(1, 8)
             assert len(arguments["code"]) == 2 and arguments["code"].isdigit()
     assert names == {"book", "now"}
+
+
+@pytest.mark.parametrize(
+    ("format", "layout"),
+    [
+        (
+            "mistral",
+            '[TOOL_CALLS][{"name": "now", "arguments": {}%s}, {"name": "now", "arguments": {}%s}]',
+        ),
+        ("mistral_args", "[TOOL_CALLS]now%s[ARGS]{}" * 2),
+    ],
+)
+def test_a_forced_mistral_call_may_have_its_id(either, format, layout):
+    job = either.job(format, tools=TOOLS, tool_choice="required")
+    place = ', "id": "%s"' if format == "mistral" else "[CALL_ID]%s"
+    for written_id in place % "abcDEF123", "":
+        assert either.calls_in(job, layout % (written_id, written_id)) == [("now", {})] * 2
+    assert not either.accepts(next(either.grammars(job)), layout % (place % "short", ""))
+
+
+XML_FIELDS = {"text": {"type": "string"}, "lines": {"type": "array", "items": {"type": "string"}}}
+XML_FIELDS["either"] = {"anyOf": [{"type": "string", "maxLength": 1}, {"enum": [[1]]}]}
+XML_FIELDS["size"] = {"type": "number"}
+XML_TOOL = tool("note", parameters={"properties": XML_FIELDS, "required": ["text", "lines"]})
+TAGS = ["</parameter>", "<parameter=lines>", "</function>", "\n", " ", "<", "a"]
+
+
+def test_the_grammar_of_xml_writes_only_what_reads_back_the_same(either):
+    job = either.job("qwen3_coder", tools=[XML_TOOL], tool_choice=tool("note"))
+    rng = np.random.default_rng(0)
+    texts = [
+        "",
+        "</parameter></function>",
+        "a\n</parameter>\n  <parameter=lines>\n",
+        "</parameter>\nb",
+    ]
+    texts += ["".join(rng.choice(TAGS, 6)) for _ in range(60)]
+    for text in texts:
+        ends_value = "</parameter>\n<" in text + "\n<"  # only a JSON string can hold the layout
+        call = ("note", {"text": "" if ends_value else text, "lines": [text], "either": [1]})
+        assert either.calls_in(job, written("qwen3_coder", call)) == [call]
+
+
+def test_a_forced_xml_number_is_not_rounded_or_refused(model):
+    job = model.job("qwen3_coder", tools=[XML_TOOL], tool_choice="required")
+    reply = written("qwen3_coder", ("note", {"text": "NaN", "lines": [], "size": "1e999"}))
+    assert model.calls_in(job, reply) == [("note", {"text": "NaN", "lines": [], "size": np.inf})]
 
 
 @each_format

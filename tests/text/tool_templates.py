@@ -48,7 +48,7 @@ def save_tool_model(folder):
     plain = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
     save_byte_level(folder, added=[*plain, "<tool_response>", "</tool_response>"])
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    tokenizer.add_special_tokens(["[TOOL_CALLS]", "[ARGS]", "<|python_tag|>"])
+    tokenizer.add_special_tokens(["[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "<|python_tag|>"])
     tokenizer.save(str(folder / "tokenizer.json"))
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
     sizes |= {"num_hidden_layers": 1, "vocab_size": VOCAB, "max_position_embeddings": 8192}

@@ -22,7 +22,7 @@ def constraints_of(prompt: Tokenized, options: Options, text_config: TextConfig)
             grammar = structured.answer_grammar
         except HaloError as error:
             raise BadRequest(f"{param} cannot be enforced: {error}", param) from None
-    elif use is not None and (use.enforced or use.or_json):
+    elif use is not None and use.constrained:
         param = "tools" if use.enforced else param
         try:
             grammar = tool_grammar(use, schema)

@@ -30,6 +30,9 @@ class ToolFormat:
 
     A CALL is `head arguments tail`, with the tool's name for the %s in `head`. The grammar forces
     exactly this layout. The parser of an unconstrained reply allows any spacing and key order.
+
+    Where a format has a place for the call's id, the model may fill it or not: that differs among
+    the models of one family. The client gets an id of the server's, since a model may repeat one.
     """
 
     sign: str  # what a template of this format writes for `SAMPLE_CHAT`, without white space
@@ -44,6 +47,8 @@ class ToolFormat:
     inner_tags: tuple[str, ...] = ()
     bare: bool = False  # a call is the whole reply, and may come without `opening`
     id_length: int | None = None  # if the template insists on one
+    id_after_name: str = ""  # these two have %s for the id
+    id_after_arguments: str = ""
 
     @property
     def tags(self) -> tuple[str, ...]:
@@ -89,6 +94,7 @@ TOOL_FORMATS = {
         separator=", ",
         after="]",
         id_length=9,
+        id_after_arguments=', "id": "%s"',
     ),
     "mistral_args": ToolFormat(  # Mistral Small 3.2 and later
         sign="[TOOL_CALLS]probe[",
@@ -98,6 +104,7 @@ TOOL_FORMATS = {
         separator="[TOOL_CALLS]",
         inner_tags=("[ARGS]", "[CALL_ID]"),
         id_length=9,
+        id_after_name="[CALL_ID]%s",
     ),
     "llama3_json": ToolFormat(  # Llama 3.1 to 3.3
         sign='{"name":"probe","parameters":{"a":"b"}}',
@@ -127,6 +134,11 @@ class ToolUse:
     required: bool = False  # the reply is nothing but calls
     parallel: bool = True
     or_json: bool = False  # the reply is either calls or JSON, so a tag within that is text
+
+    @property
+    def constrained(self) -> bool:
+        """Whether a grammar writes the calls."""
+        return bool(self.enforced) or self.or_json
 
 
 class ToolCall(NamedTuple):

@@ -3,16 +3,19 @@
 import json
 import re
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 from halolib.errors import HaloError
 from halolib.text.lark import OPTIONAL_SPACE, json_rule, literal, token_rule
 from halolib.text.schemas import ANNOTATIONS
 from halolib.text.tools.formats import ToolUse
-from halolib.text.tools.xml_values import is_free_text, read_value
+from halolib.text.tools.xml_values import bare_words, is_free_text
 
 _ANY_TEXT = "/(?s:.*)/"
 _NOT_AN_OBJECT = r"/\s*[^\s{](?s:.*)/"
+# A value runs through the next tag's "<", so that a closing tag with other text after it is text.
+_XML_VALUE_END = "</parameter>\n<"
 _DEFINITIONS = ("$defs", "definitions")
 _XML_KEYWORDS = {"type", "properties", "required", "additionalProperties", "$schema"}
 
@@ -60,16 +63,32 @@ class _Rules:
         return " ".join(f"token_{ids[p]}" if p in ids else literal(p) for p in parts if p)
 
     def _call(self, name: str) -> str:
-        schema, enforced = self._use.schemas[name], name in self._use.enforced
-        if self._format.body != "xml":
+        format, schema, enforced = self._format, self._use.schemas[name], name in self._use.enforced
+        before_name, after_name = format.head.split("%s")
+        head, tail = (
+            self._with_id(before_name + name, format.id_after_name, after_name),
+            format.tail,
+        )
+        if format.body != "xml":
             arguments = self._add(json_rule({**(schema if enforced else {}), "type": "object"}))
-        elif enforced:
-            arguments = self._xml_arguments(name, schema)
         else:
-            value = self._add(f'{_ANY_TEXT} "</parameter>"', "[lazy]")
-            arguments = f'("<parameter=" /[^<>\\n]+/ ">\\n" {value} "\\n")*'
-        head, tail = self._fixed(self._format.head % name), self._fixed(self._format.tail)
-        return f"{head} {arguments} {tail}"
+            any_parameters = f'("parameter=" /[^<>\\n]+/ ">\\n" {self._xml_text})*'
+            parameters = self._xml_arguments(name, schema) if enforced else any_parameters
+            arguments, tail = f'"<" {parameters}', tail.removeprefix("<")
+        return f"{head} {arguments} {self._with_id('', format.id_after_arguments, tail)}"
+
+    def _with_id(self, before: str, id_layout: str, after: str) -> str:
+        """Match two parts of the layout, with or without the call's id between them."""
+        if not id_layout:
+            return self._fixed(before + after)
+        before_id, after_id = id_layout.split("%s")
+        call_id = f"/[A-Za-z0-9]{{{self._format.id_length}}}/"
+        with_id = f"{self._fixed(before + before_id)} {call_id} {self._fixed(after_id + after)}"
+        return f"({self._fixed(before + after)} | {with_id})"
+
+    @cached_property
+    def _xml_text(self) -> str:
+        return self._add(f"{_ANY_TEXT} {literal(_XML_VALUE_END)}", "[lazy]")
 
     def _xml_arguments(self, name: str, schema: Mapping[str, Any]) -> str:
         required = schema.get("required", [])
@@ -82,26 +101,15 @@ class _Rules:
             raise HaloError(f'this model\'s XML calls cannot express {others[0]!r} of "{name}"')
         definitions = {key: schema[key] for key in _DEFINITIONS if key in schema}
         return " ".join(
-            f"({literal(f'<parameter={key}>{chr(10)}')} {self._xml_value(inner, definitions)} "
-            f'"\\n"){"" if key in required else "?"}'
+            f"({literal(f'parameter={key}>{chr(10)}')} {self._xml_value(inner, definitions)})"
+            + ("" if key in required else "?")
             for key, inner in properties.items()
         )
 
     def _xml_value(self, schema: Any, definitions: Mapping[str, Any]) -> str:
         if is_free_text(schema):
-            return self._add(f'{_ANY_TEXT} "</parameter>"', "[lazy]")
-        if words := _bare_words(schema):
-            return f"({' | '.join(literal(word + chr(10) + '</parameter>') for word in words)})"
-        value = self._add(json_rule({"allOf": [schema], **definitions}))
-        return f'{value} "\\n</parameter>"'
-
-
-def _bare_words(schema: Any) -> list[str]:
-    """The strings of a plain enum, if each of them reads back as itself without quotes."""
-    if not isinstance(schema, Mapping) or schema.keys() - {"type", "enum", *ANNOTATIONS}:
-        return []
-    words = schema.get("enum")
-    if not isinstance(words, list) or schema.get("type", "string") != "string":
-        return []
-    safe = (isinstance(w, str) and "<" not in w and read_value(w, schema) == w for w in words)
-    return words if all(safe) else []
+            return self._xml_text
+        end = "\n" + _XML_VALUE_END  # JSON cannot hold it, since a string has no bare line break
+        if words := bare_words(schema):
+            return f"({' | '.join(literal(word + end) for word in words)})"
+        return f"{self._add(json_rule({'allOf': [schema], **definitions}))} {literal(end)}"

@@ -4,12 +4,12 @@ What has been streamed cannot be taken back, and a call that does not parse must
 content. So a call is held until it is whole, unless the grammar guarantees that it will parse.
 """
 
-import json
 import re
 from collections.abc import Callable
+from functools import cache
 
-from halolib.text.tools.bodies import BODIES, JsonBody
-from halolib.text.tools.formats import NAME_PATTERN, ToolCallDelta, ToolUse
+from halolib.text.tools.bodies import Body, JsonBody, new_body
+from halolib.text.tools.formats import NAME_PATTERN, ToolCallDelta, ToolFormat, ToolUse
 
 # A broken call is read again, so calls that open within each other would take quadratic time.
 _MAX_NESTED_CALLS = 8
@@ -33,7 +33,7 @@ class ToolParser:
         self._held = ""  # white space, and what may be the start of a tag
         self._lead = ""  # the white space and the opening tag before the current call
         self._pieces: list[str] = []  # of the current call
-        self._body = BODIES[use.format.body]()
+        self._body: Body = JsonBody()  # replaced when a call opens
         self._nested_calls = 0  # broken calls that held another opening tag
         self._content: list[str] = []
         self._deltas: list[ToolCallDelta] = []
@@ -93,7 +93,7 @@ class ToolParser:
         return self._open_call(text[len(shown) :], at - len(shown) + len(opening)) if found else ""
 
     def _open_call(self, text: str, body_start: int) -> str:
-        self._lead, self._pieces, self._body = text[:body_start], [], BODIES[self._format.body]()
+        self._lead, self._pieces, self._body = text[:body_start], [], new_body(self._use)
         self._state = ToolParser._in_head if self._streams else ToolParser._in_body
         return text[body_start:]
 
@@ -116,17 +116,12 @@ class ToolParser:
 
     def _parse(self, body: str) -> list[tuple[str, str]]:
         """The body's calls, or none if any of them is broken or names a tool that is not there."""
-        schemas, calls = self._use.schemas, []
         try:
-            for name, arguments in self._body.parse(body, schemas):
-                if not (isinstance(name, str) and name in schemas and isinstance(arguments, dict)):
-                    return []
-                text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
-                # A JSON escape may spell a lone surrogate, which has to stay an escape.
-                calls.append((name, text.encode(errors="backslashreplace").decode()))
+            calls = self._body.parse(body)
         except (ValueError, RecursionError):
             return []
-        return calls
+        known = (isinstance(name, str) and name in self._use.schemas for name, _ in calls)
+        return calls if all(known) else []
 
     def _after_call(self, text: str) -> str:
         """Skip white space and the closing tag."""
@@ -142,8 +137,7 @@ class ToolParser:
     def _in_head(self, text: str) -> str:
         """Under the grammar, only the layout's fixed text lies between two calls' arguments."""
         self._held += text
-        before, after = map(re.escape, self._format.head.split("%s"))
-        if not (found := re.search(f"{before}({NAME_PATTERN}){after}\\s*(?={{)", self._held)):
+        if "{" not in text or not (found := _head_pattern(self._format).search(self._held)):
             return ""
         self._begin_call(found[1], "")
         rest, self._held = self._held[found.end() :], ""
@@ -166,3 +160,11 @@ class ToolParser:
     def _begin_call(self, name: str, arguments: str) -> None:
         self._deltas.append(ToolCallDelta(self.calls, arguments, self._format.new_id(), name))
         self.calls += 1
+
+
+@cache
+def _head_pattern(format: ToolFormat) -> re.Pattern[str]:
+    """Matches a call up to the brace that opens its arguments, and captures the tool's name."""
+    before, after = map(re.escape, format.head.split("%s"))
+    call_id = r"\w+".join(map(re.escape, format.id_after_name.split("%s")))
+    return re.compile(rf"{before}({NAME_PATTERN})(?:{call_id})?{after}\s*(?={{)")

@@ -10,7 +10,6 @@ _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as the tem
 _JSON_TYPES = {
     str: {"string"},
     bool: {"boolean"},
-    int: {"integer", "number"},
     float: {"integer", "number"},
     list: {"array"},
     dict: {"object"},
@@ -25,16 +24,39 @@ def is_free_text(schema: Any) -> bool:
     return plain and _types(schema) - {"null"} == {"string"}
 
 
-def read_value(text: str, schema: Any) -> Any:
-    """The value that `text` stands for in a parameter with this schema."""
+def bare_words(schema: Any) -> list[str]:
+    """The strings of a plain enum, if each of them reads back as itself without quotes."""
+    if not isinstance(schema, Mapping) or schema.keys() - {"type", "enum", *ANNOTATIONS}:
+        return []
+    words = schema.get("enum")
+    if not isinstance(words, list) or schema.get("type", "string") != "string":
+        return []
+    safe = (
+        isinstance(w, str) and "<" not in w and value_json(w, schema) == _quoted(w) for w in words
+    )
+    return words if all(safe) else []
+
+
+def is_written_as_json(schema: Any) -> bool:
+    """Whether the grammar writes a value of this schema as JSON, even if it is a string."""
+    return not (is_free_text(schema) or bare_words(schema))
+
+
+def value_json(text: str, schema: Any) -> str:
+    """The JSON of the value that `text` stands for in a parameter with this schema."""
     types, word = _types(schema), text.strip()
-    try:
-        value = json.loads(_PYTHON_WORDS.get(word, word))
+    word = _PYTHON_WORDS.get(word, word)
+    try:  # only the type is needed; `int` as `parse_constant` refuses NaN and Infinity
+        kind = type(json.loads(word, parse_int=float, parse_constant=int))
     except (ValueError, RecursionError):
-        return text
-    if isinstance(value, str) and is_free_text(schema):
-        return text  # its quotes are part of it
-    return text if "string" in types and not types & _JSON_TYPES[type(value)] else value
+        return _quoted(text)
+    if kind is str and is_free_text(schema):
+        return _quoted(text)  # its quotes are part of it
+    return _quoted(text) if "string" in types and not types & _JSON_TYPES[kind] else word
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
 
 
 def _branches(schema: Any) -> list[Mapping[str, Any]]:
