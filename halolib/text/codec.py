@@ -10,6 +10,7 @@ from typing import Any
 from halolib.errors import HaloError
 from halolib.text.chat import ChatEncoder
 from halolib.text.decoding import IdDecoder, SpecialTokenDecoder, WindowDecoder
+from halolib.text.files import ChatTemplates
 from halolib.text.tokenizer import Tokenizer
 from halolib.text.tools.formats import ToolFormat
 
@@ -22,6 +23,8 @@ class IdCodec:
     @property
     def chat(self) -> Any:
         return self.encode("", 0)
+
+    tool_chat = chat
 
     def encode(self, text: str, context: int) -> list[int]:
         raise HaloError(
@@ -37,14 +40,25 @@ class IdCodec:
 
 
 class TextCodec:
-    """A tokenizer, with the source of a chat template if there is one."""
+    """A tokenizer, with its chat templates if it has any."""
 
     def __init__(
-        self, tokenizer: Tokenizer, template: str | None, tool_format: ToolFormat | None = None
+        self, tokenizer: Tokenizer, templates: ChatTemplates, tool_format: ToolFormat | None = None
     ) -> None:
         self.tokenizer, self.special_ids = tokenizer, tokenizer.special_ids
-        self.template = template
-        self._chat = ChatEncoder(tokenizer, template, tool_format) if template else None
+        self.templates = templates
+        self._chat, self._tool_chat = (
+            ChatEncoder(tokenizer, source, tool_format) if source else None for source in templates
+        )
+
+    @property
+    def can_think(self) -> bool:
+        return any(chat and chat.thinking_ids for chat in (self._chat, self._tool_chat))
+
+    @property
+    def tool_chat(self) -> ChatEncoder:
+        """The encoder of a chat that offers tools."""
+        return self._tool_chat or self.chat
 
     @property
     def chat(self) -> ChatEncoder:

@@ -2,7 +2,7 @@
 
 import hashlib
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from halolib.errors import HaloError
 from halolib.sources.settings import read_settings, refuse_lfs_pointer
@@ -11,6 +11,18 @@ TOKENIZER_JSON, TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
 SPECIAL_TOKENS, ADDED_TOKENS = "special_tokens_map.json", "added_tokens.json"
 VOCABULARY_FILES = (TOKENIZER_JSON, "tokenizer.model", "vocab.json", "merges.txt")
 _TOKENIZER_FILES = (*VOCABULARY_FILES, TOKENIZER_CONFIG, SPECIAL_TOKENS, ADDED_TOKENS)
+TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
+_TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": TOOL_TEMPLATE}
+
+
+class ChatTemplates(NamedTuple):
+    """The sources of a tokenizer's chat templates, under transformers' names for them."""
+
+    default: str | None = None
+    tool_use: str | None = None  # replaces the default when tools are offered
+
+    def mention(self, text: str) -> bool:
+        return any(text in source for source in self if source)
 
 
 def has_vocabulary(folder: Path) -> bool:
@@ -24,21 +36,25 @@ def tokenizer_digest(folder: Path) -> bytes | None:
     return b"".join(hashes) or None
 
 
-def read_chat_template(folder: Path) -> tuple[str, Path] | None:
-    """The folder's default template and its file, in transformers' order of choice."""
-    if (path := folder / "chat_template.jinja").exists():
-        return read_text(path), path
+def read_chat_templates(folder: Path) -> tuple[ChatTemplates | None, dict[str, Path]]:
+    """The folder's templates, in transformers' order of choice, and the file of each by name."""
+    paths = {
+        name: path for name, file in _TEMPLATE_FILES.items() if (path := folder / file).exists()
+    }
+    if paths:
+        return ChatTemplates(**{name: read_text(path) for name, path in paths.items()}), paths
     for path in (folder / TOKENIZER_CONFIG, folder / "chat_template.json"):
-        template = read_json(path).get("chat_template")
-        if isinstance(template, list):
-            template = {t.get("name"): t.get("template") for t in template if isinstance(t, dict)}
-        if isinstance(template, dict):
-            template = template.get("default")
-        if isinstance(template, str):
-            return template.removeprefix("\ufeff"), path
-        if template is not None:
+        given = read_json(path).get("chat_template")
+        if isinstance(given, list):
+            given = {t.get("name"): t.get("template") for t in given if isinstance(t, dict)}
+        named: dict[Any, Any] = given if isinstance(given, dict) else {"default": given}
+        found = {name: named[name] for name in _TEMPLATE_FILES if named.get(name) is not None}
+        if not all(isinstance(source, str) for source in found.values()):
             raise HaloError(f"{path}: chat_template must be text")
-    return None
+        if found:
+            sources = {name: source.removeprefix("\ufeff") for name, source in found.items()}
+            return ChatTemplates(**sources), dict.fromkeys(sources, path)
+    return None, {}
 
 
 def read_json(path: Path) -> dict[str, Any]:

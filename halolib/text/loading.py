@@ -7,6 +7,7 @@ from halolib.errors import HaloError
 from halolib.sources.adapter_config import MERGE_INSTEAD
 from halolib.text import files
 from halolib.text.codec import TextCodec
+from halolib.text.files import ChatTemplates
 from halolib.text.template import syntax_error
 from halolib.text.tokenizer import Tokenizer
 from halolib.text.tokenizer_spec import TokenizerSpec, read_spec, read_spec_in_subprocess
@@ -18,10 +19,10 @@ class CodecLoader:
 
     def __init__(self, folder: Path, vocab: int) -> None:
         self._folder, self._vocab = folder, vocab
-        self._template = (files.read_chat_template(folder) or (None,))[0]
+        self._templates = templates = files.read_chat_templates(folder)[0] or ChatTemplates()
         spec = read_spec(folder)
         self._base_added = {token["content"] for token in spec.added_tokens}
-        self.base = TextCodec(Tokenizer(self._within_vocab(spec, self._template)), self._template)
+        self.base = TextCodec(Tokenizer(self._within_vocab(spec, templates)), templates)
         self._tokenizers = WeakValueDictionary(
             {files.tokenizer_digest(folder): self.base.tokenizer}
         )
@@ -29,18 +30,20 @@ class CodecLoader:
 
     def for_adapter(self, folder: Path, *, serving: bool) -> TextCodec:
         """The codec of an adapter's own files, if any. `serving` reads them in a subprocess."""
-        template, path = files.read_chat_template(folder) or (self._template, None)
+        own, paths = files.read_chat_templates(folder)
+        templates = own or self._templates
         digest = files.tokenizer_digest(folder)
         if (tokenizer := self._tokenizers.get(digest)) is None:
             spec = (read_spec_in_subprocess if serving else read_spec)(self._folder, folder)
-            self._require_usable(spec, template, folder)
-            tokenizer = self._build(self._within_vocab(spec, template), folder)
+            self._require_usable(spec, templates, folder)
+            tokenizer = self._build(self._within_vocab(spec, templates), folder)
             self._tokenizers[digest] = tokenizer
-        if tokenizer is self.base.tokenizer and template == self._template:
+        if tokenizer is self.base.tokenizer and templates == self._templates:
             return self.base
-        if template != self._template and (cause := syntax_error(template or "")):
-            raise HaloError(f"{path}: the chat template {cause}")
-        return TextCodec(tokenizer, template)
+        for name, path in paths.items():
+            if (source := getattr(templates, name)) not in self._templates:
+                _require_valid(source, path)
+        return TextCodec(tokenizer, templates)
 
     def _build(self, spec: TokenizerSpec, folder: Path) -> Tokenizer:
         base = self.base.tokenizer
@@ -58,13 +61,15 @@ class CodecLoader:
                 )
         return tokenizer
 
-    def _require_usable(self, spec: TokenizerSpec, template: str | None, folder: Path) -> None:
+    def _require_usable(self, spec: TokenizerSpec, templates: ChatTemplates, folder: Path) -> None:
         """Refuse added tokens beyond the model's vocabulary, except unused ones like padding."""
-        named, source = spec.named_tokens, template or ""
+        named = spec.named_tokens
         fillers = {named.get(f"{kind}_token") for kind in ("pad", "unk", "mask", "sep", "cls")}
         for token in spec.added_tokens:
             text = token["content"]
-            used = text in (named.get("bos_token"), named.get("eos_token")) or text in source
+            used = text in (named.get("bos_token"), named.get("eos_token")) or templates.mention(
+                text
+            )
             unused = text in fillers or "pad" in text.lower() or text in self._base_added
             if token["id"] >= self._vocab and (used or not unused):
                 raise HaloError(
@@ -72,9 +77,9 @@ class CodecLoader:
                     f"vocabulary of {self._vocab}; {MERGE_INSTEAD}"
                 )
 
-    def _within_vocab(self, spec: TokenizerSpec, template: str | None) -> TokenizerSpec:
+    def _within_vocab(self, spec: TokenizerSpec, templates: ChatTemplates) -> TokenizerSpec:
         """Drop the added tokens that the model has no row for, so that their spelling is text."""
-        needed = [t["id"] for t in spec.added_tokens if t["content"] in (template or "")]
+        needed = [t["id"] for t in spec.added_tokens if templates.mention(t["content"])]
         size = max([self._vocab, *(token_id + 1 for token_id in needed)])
         return spec._replace(added_tokens=[t for t in spec.added_tokens if t["id"] < size])
 
@@ -87,7 +92,13 @@ def with_overrides(
         return codec
     if tool_format is not None and tool_format not in TOOL_FORMATS:
         raise HaloError(f"no tool_format is named {tool_format!r}; use {', '.join(TOOL_FORMATS)}")
-    template = files.read_text(template_file) if template_file else codec.template
-    if template_file and (cause := syntax_error(template or "")):
-        raise HaloError(f"{template_file}: the chat template {cause}")
-    return TextCodec(codec.tokenizer, template, TOOL_FORMATS.get(tool_format or ""))
+    templates = codec.templates
+    if template_file:
+        templates = ChatTemplates(source := files.read_text(template_file))
+        _require_valid(source, template_file)
+    return TextCodec(codec.tokenizer, templates, TOOL_FORMATS.get(tool_format or ""))
+
+
+def _require_valid(source: str, path: Path) -> None:
+    if cause := syntax_error(source):
+        raise HaloError(f"{path}: the chat template {cause}")

@@ -78,3 +78,9 @@ def test_a_file_that_links_outside_is_refused_whether_or_not_its_target_exists(r
     (root / "allowed-not/a" / WEIGHTS).unlink()
     assert [refusal(root, "b"), refusal(root, f"b/{WEIGHTS}")] == errors
     assert f"a link, '{WEIGHTS}', that leads out" in errors[0]
+
+
+def test_a_tool_template_that_links_outside_is_refused(root):
+    (templates := root / "second/b/additional_chat_templates").mkdir()
+    (templates / "tool_use.jinja").symlink_to(root / "allowed-not/a" / WEIGHTS)
+    assert "a link, 'additional_chat_templates/tool_use.jinja', that leads" in refusal(root, "b")

@@ -148,7 +148,11 @@ def test_a_copy_of_the_models_files_costs_no_second_tokenizer(model):
     assert loader.for_adapter(folder, serving=False) is loader.base
 
 
-def test_an_adapters_broken_template_is_refused_when_it_loads(model, tmp_path):
-    (tmp_path / "chat_template.jinja").write_text("a\n{% for %}")
-    with pytest.raises(HaloError, match=r"chat_template\.jinja: .* not valid Jinja at line 2"):
+@pytest.mark.parametrize(
+    "name", ["chat_template.jinja", "additional_chat_templates/tool_use.jinja"]
+)
+def test_an_adapters_broken_template_is_refused_when_it_loads(model, tmp_path, name):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text("a\n{% for %}")
+    with pytest.raises(HaloError, match=rf"{name}: .* not valid Jinja at line 2"):
         CodecLoader(model, VOCAB).for_adapter(tmp_path, serving=False)

@@ -12,11 +12,12 @@ from halolib.engine.requests.catalog import Catalog
 from halolib.engine.requests.errors import BadRequest
 from halolib.engine.requests.input_processor import InputProcessor
 from halolib.engine.requests.options import Options
+from halolib.text import CodecLoader
 from halolib.text.grammar import Grammar, GrammarCompiler
 from halolib.text.reasoning import ThinkingGrammar
 from halolib.text.reply_parser import ReplyParser
 from halolib.text.tools.formats import TOOL_FORMATS, join_deltas
-from tests.text.tokenizers_on_disk import edit, save_byte_level
+from tests.text.tokenizers_on_disk import CHATML, edit, save_byte_level
 from tests.text.tool_templates import TEMPLATES, VOCAB, save_tool_model, written
 
 each_format = pytest.mark.parametrize("format", TOOL_FORMATS)
@@ -320,6 +321,25 @@ def test_an_error_names_the_place(model, changes, param, cause):
         model.job(**{"service": "hermes", "tools": TOOLS} | changes)
     assert refused.value.param == param
     assert str(refused.value).startswith(param) and "private" not in str(refused.value)
+
+
+@pytest.mark.parametrize("as_files", [True, False])
+def test_the_template_named_tool_use_is_used_when_tools_are_offered(model, tmp_path, as_files):
+    folder = save_tool_model(tmp_path)
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokenizer.chat_template = {"default": CHATML, "tool_use": "T" + TEMPLATES["hermes"], "rag": "a"}
+    (folder / "chat_template.jinja").unlink()
+    tokenizer.save_pretrained(folder, save_jinja_files=as_files)
+    named = Model(folder, folder)
+    for tools in None, TOOLS[:1]:
+        wanted = named.tokenizer.apply_chat_template(ASK, tools, add_generation_prompt=True)
+        assert named.job("plain", tools=tools).request.prompt.tolist() == wanted["input_ids"]
+    assert named.job("plain", tools=TOOLS).tool_use.format is TOOL_FORMATS["hermes"]
+    assert not named.prompt("mistral", tools=TOOLS).startswith("T")  # a service's own replaces both
+    of_adapter = CodecLoader(model.folder, VOCAB).for_adapter(folder, serving=False)
+    assert of_adapter.tool_chat.template.source.startswith("T")
+    with pytest.raises(BadRequest, match="only if tools are offered"):
+        named.job("plain", history("a"))
 
 
 def test_a_service_may_override_the_format_and_its_mistakes_are_named(model):

@@ -56,7 +56,8 @@ def tokenize_prompt(entry: ServiceEntry, prompt: Any, options: Options, context:
 def tokenize_chat(entry: ServiceEntry, chat: Chat, options: Options, context: int) -> Tokenized:
     if options.echo:
         raise BadRequest("echo is only for a completion; send a prompt", "echo", UNSUPPORTED)
-    encoder: ChatEncoder = entry.text_config.codec.chat
+    codec = entry.text_config.codec
+    encoder: ChatEncoder = codec.tool_chat if options.tools else codec.chat
     _require_tool_support(entry, encoder, chat, options)
     messages, variables = _for_template(encoder, chat.plain()), _variables(entry, encoder, options)
     ids, shared, cacheable = encoder.encode(messages, context, **variables), 0, None
@@ -81,6 +82,8 @@ def _require_tool_support(
         return
     if not encoder.template.reads("tools"):
         cause = "knows no tools; give the service a chat_template that does"
+        if encoder is not entry.text_config.codec.tool_chat:
+            cause = "knows calls only if tools are offered; send tools, and any tool_choice"
     elif encoder.tool_format is None:
         cause = "writes tool calls in an unknown format; set the service's tool_format"
     else:

@@ -77,7 +77,7 @@ def _service_codec(codec: Codec, service: Service) -> Codec:
 
 
 def _can_think(codec: Codec) -> bool:
-    return isinstance(codec, TextCodec) and bool(codec.template and codec.chat.thinking_ids)
+    return isinstance(codec, TextCodec) and codec.can_think
 
 
 def _folder_of(adapter: Path | str) -> Path:

@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from halolib.engine.requests.errors import BadRequest
+from halolib.text.files import TOOL_TEMPLATE
 
 
 def confined(asked: str, folders: Sequence[Path]) -> Path:
@@ -21,7 +22,8 @@ def confined(asked: str, folders: Sequence[Path]) -> Path:
             folder = _real(path.parent if path.is_file() else path)
             if not (_within(path, roots) and _within(folder, roots)):
                 continue
-            escaping = [entry.name for entry in folder.iterdir() if not _within(entry, roots)]
+            names = [*(entry.name for entry in folder.iterdir()), TOOL_TEMPLATE]
+            escaping = [name for name in names if not _within(folder / name, roots)]
         except (OSError, ValueError):  # missing, unreadable, too long, a NUL
             continue
         if escaping:
