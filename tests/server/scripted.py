@@ -90,6 +90,7 @@ def scripted_server(folder, **options):
     model = save_tool_model(folder / "model")
     with running(folder, "-m", __spec__.name, model, **options) as server:
         yield server
+        assert "Traceback" not in server.log
 
 
 if __name__ == "__main__":

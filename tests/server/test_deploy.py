@@ -8,7 +8,7 @@ import shutil
 import ssl
 import subprocess
 import sys
-from contextlib import closing
+from contextlib import closing, contextmanager
 from urllib.parse import urlencode
 
 import pytest
@@ -16,6 +16,7 @@ import yaml
 
 from tests.server.programs import free_port, listens, program, started
 from tests.server.running import ROOT, events, until
+from tests.server.scripted import say, scripted_server
 from tests.server.stand_in import ENDLESS, ODD_NAME, SERVICES, SHORT, SLOW, TEXT, stand_in
 
 DEPLOY = ROOT / "deploy"
@@ -88,9 +89,9 @@ def test_promtool_finds_no_fault_in_the_exposition(server):
     assert result.returncode == 0, result.stderr
 
 
-@pytest.fixture
-def through_nginx(server, tmp_path):
-    """Like `server.send`, over TLS."""
+@contextmanager
+def behind_nginx(server, tmp_path):
+    """Yields a function like `server.send`, over TLS."""
     nginx, port = program("nginx"), free_port()
     certify = "req -x509 -newkey rsa:2048 -nodes -keyout key.pem -out fullchain.pem -subj /CN=halo"
     command = [program("openssl"), *certify.split(), "-addext", "subjectAltName=IP:127.0.0.1"]
@@ -100,10 +101,10 @@ def through_nginx(server, tmp_path):
     (tmp_path / "main.conf").write_text(NGINX_MAIN)
     trust = ssl.create_default_context(cafile=tmp_path / "fullchain.pem")
 
-    def send(path, body=None):
+    def send(path, body=None, key_header=("Authorization", "Bearer secret")):
         connection = http.client.HTTPSConnection("127.0.0.1", port, timeout=60, context=trust)
         method, data = ("POST", json.dumps(body)) if body else ("GET", None)
-        connection.request(method, path, data, {"Authorization": "Bearer secret"})
+        connection.request(method, path, data, dict([key_header]))
         return connection
 
     with started(nginx, "-p", tmp_path, "-c", "main.conf", "-e", "stderr") as process:
@@ -111,10 +112,15 @@ def through_nginx(server, tmp_path):
         yield send
 
 
+@pytest.fixture
+def through_nginx(server, tmp_path):
+    with behind_nginx(server, tmp_path) as send:
+        yield send
+
+
 def test_nginx_passes_on_each_token_and_each_hang_up_and_hides_the_rest(server, through_nginx):
     assert len(events(through_nginx(TEXT, SHORT | {"stream": True}).getresponse())) == 5
     statuses = {"/health": 200, "/v1/models": 200, "/metrics": 404, "/v1/load_lora_adapter": 403}
-    statuses |= {"/tokenize": 405, "/detokenize": 405}  # from the server, which takes only POST
     assert {path: through_nginx(path).getresponse().status for path in statuses} == statuses
 
     cancelled = server.metrics()["halo_cancellations_total", "chat"]
@@ -122,6 +128,24 @@ def test_nginx_passes_on_each_token_and_each_hang_up_and_hides_the_rest(server, 
     with closing(through_nginx(TEXT, ENDLESS | {"prompt": [SLOW], "max_tokens": 15})) as stream:
         assert stream.getresponse().readline().startswith(b"data: ")
     until(lambda: server.metrics()["halo_cancellations_total", "chat"] == cancelled + 1, 20)
+
+
+def test_nginx_forwards_each_protocol_and_the_tokenizer_routes_with_their_keys(tmp_path):
+    chat = {"messages": [{"role": "user", "content": say("the pain")}]}
+    routes = {  # each one's request, and a part of its answer
+        "/tokenize": ({"prompt": "the pain"}, '"tokens"'),
+        "/detokenize": ({"tokens": [40]}, '"prompt"'),
+        "/v1/responses": ({"input": say("the pain"), "stream": True}, "response.completed"),
+        "/v1/messages?beta=true": (chat | {"max_tokens": 9, "stream": True}, "message_stop"),
+        "/v1/messages/count_tokens": (chat, '"input_tokens"'),
+    }
+    with scripted_server(tmp_path, key="secret") as server, behind_nginx(server, tmp_path) as send:
+        for path, (asked, wanted) in routes.items():
+            for key, status in ("secret", 200), ("wrong", 401):
+                with closing(send(path, {"model": "plain", **asked}, ("x-api-key", key))) as sent:
+                    response = sent.getresponse()
+                    found = wanted in response.read().decode()
+                    assert (response.status, found) == (status, status == 200), path
 
 
 def test_systemd_finds_no_fault_in_the_unit(tmp_path):

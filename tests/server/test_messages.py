@@ -41,7 +41,6 @@ HI = user(text("hi"))
 def server(tmp_path_factory):
     with scripted_server(tmp_path_factory.mktemp("messages"), key="secret") as server:
         yield server
-        assert "Traceback" not in server.log
 
 
 @pytest.fixture(scope="module")

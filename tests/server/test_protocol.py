@@ -58,12 +58,6 @@ def server(folder):
         assert "Traceback" not in server.log
 
 
-@pytest.fixture(scope="module")
-def client(server):
-    with openai.OpenAI(**server.sdk_options()) as client:
-        yield client
-
-
 def chat(client, **changes):
     return client.chat.completions.create(messages=MESSAGES, **FIXED | changes)
 

@@ -7,7 +7,7 @@ import pytest
 from halolib.server.protocol.chat import parse_chat
 from halolib.server.protocol.responses.request import parse_responses
 from tests.server.mutations import count_refusals
-from tests.server.scripted import say, scripted_server
+from tests.server.scripted import say
 from tests.text.tool_templates import written
 
 openai, pydantic = pytest.importorskip("openai"), pytest.importorskip("pydantic")
@@ -20,19 +20,6 @@ THOUGHT = "<think>\nthe pain\n</think>\n\n"
 USER = {"role": "user", "content": "hi"}
 CALL = {"type": "function_call", "call_id": "a", "name": "now", "arguments": "{}"}
 RESULT = {"type": "function_call_output", "call_id": "a", "output": "noon"}
-
-
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    with scripted_server(tmp_path_factory.mktemp("responses")) as server:
-        yield server
-        assert "Traceback" not in server.log
-
-
-@pytest.fixture(scope="module")
-def client(server):
-    with openai.OpenAI(**server.sdk_options()) as client:
-        yield client
 
 
 def text_of(item):

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from halolib.text.tools.formats import TOOL_FORMATS
-from tests.server.scripted import say, scripted_server
+from tests.server.scripted import say
 from tests.text.tool_templates import written
 
 openai, pydantic = pytest.importorskip("openai"), pytest.importorskip("pydantic")
@@ -17,19 +17,6 @@ TOOLS = [
 ]
 WEATHER, NOW = ("weather", {"city": "Où ça"}), ("now", {})
 THOUGHT = "<think>\nthe pain\n\nhas 12\n</think>\n\n"
-
-
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    with scripted_server(tmp_path_factory.mktemp("tools")) as server:
-        yield server
-        assert "Traceback" not in server.log
-
-
-@pytest.fixture(scope="module")
-def client(server):
-    with openai.OpenAI(**server.sdk_options()) as client:
-        yield client
 
 
 def summary(completion):

@@ -6,7 +6,7 @@ import re
 import pytest
 from tokenizers import Tokenizer
 
-from tests.server.scripted import say, scripted_server
+from tests.server.scripted import say
 
 openai = pytest.importorskip("openai")
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the SDK says so of completions
@@ -14,19 +14,6 @@ pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the SDK says so 
 SCHEMA = {"type": "object", "properties": {"a": {"const": 1}}, "required": ["a"]}
 TOOLS = [{"type": "function", "function": {"name": "now"}}]
 KEEP, SHOW = {"include_stop_str_in_output": True}, {"skip_special_tokens": False}
-
-
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    with scripted_server(tmp_path_factory.mktemp("options")) as server:
-        yield server
-        assert "Traceback" not in server.log
-
-
-@pytest.fixture(scope="module")
-def client(server):
-    with openai.OpenAI(**server.sdk_options()) as client:
-        yield client
 
 
 @pytest.fixture(scope="module")
