@@ -44,7 +44,7 @@ def _sources(place: Traversable) -> Iterator[bytes]:
 
 
 class _Compiled:
-    _options: ClassVar[dict[str, bool]] = {"boundscheck": True}
+    _options: ClassVar[dict[str, Any]] = {"boundscheck": True}
 
     def __init__(self, function: Callable[..., Any]) -> None:
         update_wrapper(self, function)
@@ -60,29 +60,30 @@ class _Compiled:
 
         return cached_njit(self._function, **self._options)
 
+    @cached_property
+    def _inner_dispatcher(self) -> Any:
+        from halolib.batching.jit_compiler import inner_njit
+
+        return inner_njit(self._function, **self._options)
+
     @property
     def _numba_type_(self) -> Any:
         """How numba asks for an object's type; it lets one compiled function call another."""
-        return self._dispatcher._numba_type_
+        return self._inner_dispatcher._numba_type_
 
     def __call__(self, *args: Any) -> Any:
         return self._dispatcher(*args)
 
 
 class _Inner(_Compiled):
-    @cached_property
-    def _dispatcher(self) -> Any:
-        import numba
-
-        options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "error_model": "numpy"}
-        return numba.njit(**options)(self._function)
+    _options: ClassVar[dict[str, Any]] = {"error_model": "numpy"}
 
     def __call__(self, *args: Any) -> Any:
         return self._function(*args)
 
 
 class _Unchecked(_Compiled):
-    _options: ClassVar[dict[str, bool]] = {"boundscheck": False}
+    _options: ClassVar[dict[str, Any]] = {"boundscheck": False}
 
 
 class _Pinned(_Unchecked):
@@ -99,7 +100,7 @@ class _Pinned(_Unchecked):
 
 
 class _InPlace(_Pinned):
-    _options: ClassVar[dict[str, bool]] = {"boundscheck": False, "_nrt": False}
+    _options: ClassVar[dict[str, Any]] = {"boundscheck": False, "_nrt": False}
 
 
 def unchecked(function: Function) -> Function:

@@ -6,14 +6,15 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-import numba
 from numba.core.caching import FunctionCache, IndexDataCacheFile
 from numba.core.serialize import dumps
+
+from halolib.batching.jit_compiler import entry_njit
 
 
 def cached_njit(function: Callable[..., Any], **options: bool) -> Any:
     """`numba.njit(cache=True)`, except that no fault of the cache fails a call."""
-    dispatcher = numba.njit(**options)(function)
+    dispatcher = entry_njit(function, **options)
     with suppress(RuntimeError):  # No folder can be written, so each process compiles for itself.
         dispatcher._cache = _CheckedCache(function)
     return dispatcher

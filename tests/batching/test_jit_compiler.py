@@ -1,0 +1,60 @@
+"""Skipping reference counts must neither free an array early nor leak one."""
+
+import os
+import subprocess
+import sys
+
+PROGRAM = """
+from typing import NamedTuple
+import numpy as np
+from numba.core.runtime import rtsys
+from halolib.batching.jit import inner
+from halolib.batching.jit_compiler import entry_njit
+
+class Pair(NamedTuple):
+    left: np.ndarray
+    right: np.ndarray
+
+@inner
+def made(size):
+    return Pair(np.full(size, 1.0), np.full(size, 2.0))
+
+@inner
+def same(pair):
+    return pair
+
+@inner
+def tail(pair):
+    return pair.right[1:]
+
+@inner
+def remade(pair):
+    pair = made(len(pair.left))
+    return pair.left[0]
+
+@inner
+def first(pair, index):
+    return pair.left[index:][0]
+
+@inner
+def picked(pair, indices):
+    return pair.right[indices][0]
+
+@entry_njit
+def run(size, indices):
+    kept, view = same(made(size)), tail(made(size))
+    for _ in range(8):
+        np.full(size, 9.0)  # This would reuse memory that was freed early.
+    values = first(kept, 0) + first(kept, 1) + first(kept, size - 1)
+    return values, view.sum(), remade(kept), picked(kept, indices)
+
+print(*run(4, np.arange(2)))
+stats = rtsys.get_allocation_stats()
+print(stats.alloc - stats.free, len(first._inner_dispatcher.overloads))
+"""
+
+
+def test_arrays_live_as_long_as_they_are_used_and_a_literal_compiles_nothing_more():
+    env = os.environ | {"NUMBA_NRT_STATS": "1", "NUMBA_DISABLE_JIT": "0"}
+    output = subprocess.check_output([sys.executable, "-c", PROGRAM], env=env, text=True)
+    assert output.split() == ["3.0", "6.0", "1.0", "2.0", "0", "1"]
