@@ -2,22 +2,28 @@
 
 A turn plans, checks, launches and commits one step. Each request that ends is replaced at once.
 The prefix cache is on, as in a server, and the prompts are distinct.
+
+With ordinary TTFTs, `guard` refuses what it has no room for, and the replacements are refused in
+turn. With patient clients nobody is refused, so every policy and version does the same work.
 """
 
 import itertools
 import time
 from collections import deque
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from halolib.batching import CostModel, Limits
 from halolib.engine.core.loop import Loop
-from halolib.engine.core.messages import Request
+from halolib.engine.core.messages import Ending, Request
 from halolib.executor.interface import Step
 from halolib.slack import SLO, Pacing
 
 SLOS = [SLO(2000, 200), SLO(2000, 100), SLO(1000, 50), SLO(1000, 50)]
+PATIENT_SLOS = [SLO(600_000, slo.tbt_ms) for slo in SLOS]
 COST = CostModel(floor_ms=6.3, fixed_ms=3.0, token_ms=0.0228, context_ms=4.3e-5, pair_ms=1.6e-6)
 TURNS = 3000
 
@@ -45,30 +51,44 @@ class IdleExecutor:
         return tokens
 
 
-def median_turn_us(policy: str, live: int, cached: bool = True) -> float:
+class Turns(NamedTuple):
+    median_us: float
+    mean_us: float
+    refusals: float  # in a turn, on average
+
+
+def time_turns(policy: str, live: int, slos: Sequence[SLO], cached: bool = True) -> Turns:
     device, random, ids = IdleExecutor(live), np.random.default_rng(0), itertools.count()
     loop = Loop(
-        slos=SLOS,
+        slos=slos,
         policy=policy,
         pacing=Pacing(),
         executor=device,
         clock=lambda: device.now_ms,
         cost=COST,
-        fingerprints=[bytes([service]) for service in range(len(SLOS))] if cached else (),
+        fingerprints=[bytes([service]) for service in range(len(slos))] if cached else (),
     )
-    ended, turns_s = live, []
+    ended, turns = live, []
     for _ in range(TURNS):
         for service, length, output in random.integers([0, 20, 50], [4, 500, 600], (ended, 3)):
             prompt = random.integers(100_000, size=length, dtype=np.int32)
             options = {"service": service, "arrival_ms": device.now_ms, "max_tokens": output}
             loop.submit(Request(id=next(ids), prompt=prompt, **options))
         began_s = time.perf_counter()
-        ended = len(loop.step().endings)
-        turns_s.append(time.perf_counter() - began_s - device.spent_s)
-    return float(np.median(turns_s[TURNS // 3 :])) * 1e6
+        endings = loop.step().endings
+        turn_us = (time.perf_counter() - began_s - device.spent_s) * 1e6
+        turns.append((turn_us, sum(why == Ending.REFUSED for _, why in endings)))
+        ended = len(endings)
+    turns_us, refusals = np.transpose(turns[TURNS // 3 :])
+    return Turns(float(np.median(turns_us)), turns_us.mean(), refusals.mean())
 
 
 if __name__ == "__main__":
     for policy, live in itertools.product(("guard", "halo", "fcfs"), (100, 1000, 10_000)):
-        on_us, off_us = median_turn_us(policy, live), median_turn_us(policy, live, cached=False)
-        print(f"{policy:5} {live:6} live requests: {on_us:4.0f} us, {off_us:4.0f} with no cache")
+        for clients, slos in (("ordinary", SLOS), ("patient", PATIENT_SLOS)):
+            turns, uncached = time_turns(policy, live, slos), time_turns(policy, live, slos, False)
+            print(
+                f"{policy:5} {live:6} {clients:8} requests: median {turns.median_us:4.0f} us "
+                f"({uncached.median_us:4.0f} with no cache), mean {turns.mean_us:4.0f} us, "
+                f"{turns.refusals:.1f} refusals a turn"
+            )
