@@ -42,8 +42,8 @@ def _reasons(setup: Setup, params: Params, slo: SLO) -> Iterator[str]:
     prompt_ms = _lone_prompt_ms(params, prompt_tokens)
     if prompt_ms > setup.pacing.first_token_ms(slo, prompt_tokens) + ROUNDING_MS:
         yield (
-            f"its TTFT of {slo.ttft_ms:g} ms cannot be kept: a prompt of {prompt_tokens} tokens "
-            f"may take {prompt_ms:,.1f} ms, and the pacer needs a margin"
+            f"its TTFT of {slo.ttft_for(prompt_tokens):g} ms cannot be kept: a prompt of "
+            f"{prompt_tokens} tokens may take {prompt_ms:,.1f} ms, and the pacer needs a margin"
         )
     period_ms, step_ms = setup.pacing.period_ms(slo) + ROUNDING_MS, shortest_step_ms(params.bound)
     if step_ms > period_ms:

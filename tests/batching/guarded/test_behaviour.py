@@ -65,6 +65,12 @@ def test_a_ttft_is_warned_of_if_a_short_prompt_misses_it_on_an_idle_server(ttft_
     assert ("a prompt of 32 tokens" not in reasons_for(slos, cost)[0]) == kept
 
 
+def test_the_ttft_that_is_warned_of_includes_the_allowance_for_its_prompt():
+    slos = [SLO(1000, 400, ttft_ms_per_1k_tokens=500)]
+    reasons = reasons_for(slos, CostModel(0.0, 210.0, 40.7, 0.24, 0.0108))
+    assert "its TTFT of 1016 ms cannot be kept: a prompt of 32 tokens" in reasons[0]
+
+
 def test_the_context_at_which_a_lone_decode_outlasts_the_tbt_is_named():
     slos, cost = [SLO(60_000, 119), SLO(60_000, 2000)], CostModel(0.0, 49.0, 0.95, 0.1, 0.0)
     (reason,) = reasons_for(slos, cost).values()
