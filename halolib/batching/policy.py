@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 from halolib.batching.table import NO_ROWS, Floats, Ints, Setup, Table, View
 
+CLOCK_ROUNDING_MS = 1e-6  # two times that differ by no more than this count as equal
+
 
 class Plan(NamedTuple):
     """One step: row `rows[i]` computes `counts[i]` tokens. No row is named twice in a plan.

@@ -24,6 +24,7 @@ from halolib.batching.guarded.safety import (
     quota_ms,
     try_promise,
 )
+from halolib.batching.guarded.sorting import counting_argsort
 from halolib.batching.jit import inner
 from halolib.batching.table import Floats, Ints, Table
 
@@ -113,17 +114,12 @@ def excess_ms(due_ms: Floats, k: int, level_ms: float) -> float:
 @inner
 def _by_frame(deadline_ms: Floats, rows: Ints, at_ms: float, frame_ms: float) -> tuple[Ints, Ints]:
     """Counting-sort rows by the frame they are due in; return the rows and those frames."""
-    frames, places = np.empty(len(rows), np.int64), np.zeros(_SORTED_FRAMES + 2, np.int64)
+    frames, due = np.empty(len(rows), np.int64), np.empty(len(rows), np.int64)
     for i, row in enumerate(rows):
         frames[i] = frames_until(deadline_ms[row] - at_ms, frame_ms, _SORTED_FRAMES)
-        places[frames[i] + 1] += 1
-    for frame in range(_SORTED_FRAMES):
-        places[frame + 1] += places[frame]
-    order, due = np.empty_like(frames), np.empty_like(frames)
-    for i in range(len(rows)):
-        place = places[frames[i]]
+    order = counting_argsort(frames, _SORTED_FRAMES)
+    for place, i in enumerate(order):
         order[place], due[place] = rows[i], frames[i]
-        places[frames[i]] += 1
     return order, due
 
 
@@ -200,7 +196,7 @@ def serve_unpromised(
 @inner
 def strict_rows(table: Table, order: Ints, params: Params, counts: Ints, at_most: int) -> Ints:
     """Decodes with tight TBTs, to run before prefills: their slack allows longer steps later."""
-    strict, count = np.empty_like(order), 0
+    strict, count = np.empty(len(order), np.int64), 0
     max_frames = _STRICT_PERIODS * params.period_ms / params.frame_ms
     for row in order:
         strict[count], k = row, params.frames[table.service[row]]
@@ -209,13 +205,15 @@ def strict_rows(table: Table, order: Ints, params: Params, counts: Ints, at_most
 
 
 @inner
-def waiting_for_text(order: Ints, urgent: Ints) -> Ints:
-    """Those of the decodes that are `View.urgent`, in their order."""
-    found, count = np.empty_like(order), 0
+def waiting_for_text(order: Ints, urgent: Ints, rows: int) -> Ints:
+    """Those of the decodes that are `View.urgent`, in their order. The table has `rows` rows."""
+    found, count, is_urgent = np.empty(len(order), np.int64), 0, np.zeros(rows, np.bool_)
+    for row in urgent:
+        if 0 <= row < rows:
+            is_urgent[row] = True
     for row in order:
         found[count] = row
-        place = np.searchsorted(urgent, row)
-        count += place < len(urgent) and urgent[place] == row
+        count += is_urgent[row]
     return found[:count]
 
 

@@ -52,7 +52,9 @@ class Outlook(NamedTuple):
         spare_ms = max(params.frame_ms - lasting * params.overhead_ms, 1e-9)
         time_share = lasting * (params.frames > 0) / (np.maximum(params.frames, 1) * spare_ms)
         services = len(params.frames)
-        return cls(np.empty((services, BINS + 1)), time_share, *np.zeros((2, services)))
+        return cls(
+            np.empty((services, BINS + 1)), time_share, np.zeros(services), np.zeros(services)
+        )
 
 
 @pinned
@@ -113,6 +115,7 @@ def add_to_forecast(
     b, fits = bin_of(output), True
     alive = longer_than(survival, service, b, output)
     for j in range(HORIZONS):
+        b += EDGES[b + 1] <= output + _AHEAD[j]  # Nearly always enough, and cannot be mispredicted.
         while EDGES[b + 1] <= output + _AHEAD[j]:
             b += 1
         chance = longer_than(survival, service, b, output + _AHEAD[j]) / alive

@@ -8,13 +8,13 @@ one.
 import numpy as np
 
 from halolib.batching.guarded.first_tokens import promised_prompts, set_prefill_quota
-from halolib.batching.guarded.inputs import check_rows
+from halolib.batching.guarded.inputs import check_rows, split_checked_rows
 from halolib.batching.guarded.ledger import Ledger
 from halolib.batching.guarded.params import ROUNDING_MS, Params
 from halolib.batching.guarded.safety import demand_at, fallback, is_safe
 from halolib.batching.jit import inner, pinned
 from halolib.batching.selection import joined
-from halolib.batching.table import Ints, Table, split_queues
+from halolib.batching.table import Ints, Table
 
 
 @pinned
@@ -23,7 +23,7 @@ def should_switch_frame(
 ) -> bool:
     """Whether Safe holds for the other frame, at a utilization no higher than the current one's."""
     check_rows(table, rows, current, now_ms)
-    decoding, prefilling, _ = split_queues(table, rows)
+    decoding, prefilling, _ = split_checked_rows(table, rows)
     for row in decoding:
         if ledger.promised[row] and table.deadline_ms[row] + ROUNDING_MS < now_ms + other.frame_ms:
             return False

@@ -1,11 +1,14 @@
 """Validate the values that `guard` uses as indices, since compiled code has no bounds checks."""
 
+import inspect
 import math
 
 from halolib.batching.guarded.params import Params
 from halolib.batching.jit import inner
-from halolib.batching.table import Ints, Table
+from halolib.batching.table import Ints, Table, split_queues
 from halolib.errors import HaloError
+
+split_checked_rows = inner(inspect.unwrap(split_queues))  # for rows that have passed `check_rows`
 
 
 @inner

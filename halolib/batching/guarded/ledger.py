@@ -42,6 +42,11 @@ class Ledger(NamedTuple):
     def copy(self) -> "Ledger":
         return Ledger._make(map(np.ndarray.copy, self))
 
+    def without_forecast(self) -> "Ledger":
+        """The same arrays, except for new forecasts of zero."""
+        *kept, forecast, own = self
+        return Ledger._make((*kept, np.zeros(forecast.shape), np.zeros(own.shape)))
+
 
 @inner
 def decay_recent(ledger: Ledger, elapsed_ms: float) -> None:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from halolib.batching.cost import CostModel
 from halolib.batching.jit import inner
-from halolib.batching.table import Ints, Setup
+from halolib.batching.table import Floats, Ints, Setup
 
 Bools: TypeAlias = NDArray[np.bool_]
 SAFETY = 1.09
@@ -107,6 +107,15 @@ def decode_ms(bound: CostModel, context_tokens: int) -> float:
 def pages_for(tokens: int, page_tokens: int) -> int:
     """Ceiling division, in uint32 because that is several times faster."""
     return int(np.int64(np.uint32(tokens + page_tokens - 1) // np.uint32(page_tokens)))
+
+
+@inner
+def total(values: Ints | Floats) -> float:
+    """`values.sum()`, which takes numba a second to compile."""
+    result = 0.0
+    for value in values:
+        result += value
+    return result
 
 
 def shortest_step_ms(bound: CostModel) -> float:

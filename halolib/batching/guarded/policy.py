@@ -15,7 +15,7 @@ from halolib.batching.guarded.params import LONGEST_STEP_MS, SAFETY, Params, mak
 from halolib.batching.guarded.reply_lengths import LifeTable
 from halolib.batching.guarded.step import COUNTS, EVICT, PROMISE, REFUSE, ROWS, plan_step
 from halolib.batching.jit import pinned
-from halolib.batching.policy import NO_ROWS, Observation, Plan, Policy
+from halolib.batching.policy import CLOCK_ROUNDING_MS, NO_ROWS, Observation, Plan, Policy
 from halolib.batching.selection import at_least, check_budget
 from halolib.batching.table import Ints, Setup, Table, View, packed_view
 from halolib.errors import HaloError
@@ -24,7 +24,6 @@ _RENEWALS_IN_A_HORIZON = 4
 _FORECAST_STEPS = 8
 _LASTING_GAIN = 0.02  # at each forecast
 _STALE_MS = 1000.0  # after a pause this long, as on an idle server, the forecast is made again
-_CLOCK_ROUNDING_MS = 1e-6
 _contiguous = np.ascontiguousarray  # `pinned` functions take only contiguous arrays
 
 
@@ -38,11 +37,17 @@ class _Bound(NamedTuple):
     held_ms: float | None  # the old period, kept after a reconfigure until the new one is Safe
 
 
-class _History(NamedTuple):
-    ledger: Ledger
+class _Forecast(NamedTuple):
+    """What the ledger's forecast was made from."""
+
     life: LifeTable
     outlook: Outlook
     lasting_factor: float  # the bound's factor, following a rise only slowly
+
+
+class _History(NamedTuple):
+    ledger: Ledger
+    forecast: _Forecast
     steps_since_forecast: int = _FORECAST_STEPS
     planned_ms: float = -math.inf
     overloaded_ms: float = -math.inf
@@ -65,12 +70,8 @@ class Guard(Policy):
         bound = self._bound(setup, setup.require_cost(self.name), self.safety)
         ledger = Ledger.empty(setup.limits.rows, len(setup.slos))
         life = LifeTable.empty(len(setup.slos), setup.limits.context)
-        state = (
-            bound,
-            _History(ledger, life, Outlook.of(bound.params[0]), self.safety),
-            Correction(),
-            0,
-        )
+        forecast = _Forecast(life, Outlook.of(bound.params[0]), self.safety)
+        state = bound, _History(ledger, forecast), Correction(), 0
         view = View.empty(setup)
         self.plan(state, view)
         should_switch_frame(view.table, view.rows, state[1].ledger, *bound.params, 0.0)
@@ -102,7 +103,7 @@ class Guard(Policy):
         predicted_ms = _predict_ms(bound.cost, starts, counts)
         observed_ms = step.ended_ms - step.started_ms
         correction = correction.learn(predicted_ms, observed_ms)
-        overruns += observed_ms > bound.factor * predicted_ms + _CLOCK_ROUNDING_MS
+        overruns += observed_ms > bound.factor * predicted_ms + CLOCK_ROUNDING_MS
         if (factor := self._factor(bound.factor, correction.scale)) != bound.factor:
             bound = self._bound(bound.setup, bound.cost, factor, bound.held_ms)
         return bound, history, correction, overruns
@@ -146,13 +147,15 @@ class Guard(Policy):
     def _step(
         self, bound: _Bound, history: _History, view: View, halved: bool
     ) -> tuple[Plan, _History]:
-        ledger, life, outlook, lasting, age = history[:5]
-        planned_ms, overloaded_ms, _, wait, failed, withdrawn = history[5:]
-        ledger, rows, now_ms = ledger.copy(), view.rows, float(view.now_ms)
+        ledger, rows, now_ms = history.ledger.copy(), view.rows, float(view.now_ms)
+        times_ms, wait = (
+            (now_ms, history.planned_ms, history.overloaded_ms),
+            history.steps_to_renewal,
+        )
         out, retry_ms = np.empty((5, len(rows)), np.int64), np.empty(len(rows))
         served, evicted, refused, promises, bound_ms, renewed, failures, lost, full = plan_step(
-            view.table, rows, view.urgent, bound.params[halved], ledger, outlook,
-            int(view.free_pages), (now_ms, planned_ms, overloaded_ms), wait == 0, out, retry_ms,
+            view.table, rows, view.urgent, bound.params[halved], ledger, history.forecast.outlook,
+            int(view.free_pages), times_ms, wait == 0, out, retry_ms,
         )  # fmt: skip
         plan = Plan(
             out[ROWS, :served],
@@ -165,10 +168,17 @@ class Guard(Policy):
         )
         if renewed:
             wait = wait - 1 if wait else self.horizon_tokens // _RENEWALS_IN_A_HORIZON
-        times_ms = now_ms, now_ms if full else overloaded_ms
-        totals = failed + failures, withdrawn + lost
-        forecasting = life, outlook, lasting, age + 1
-        return plan, _History(ledger, *forecasting, *times_ms, halved, wait, *totals)
+        return plan, _History(
+            ledger,
+            history.forecast,
+            history.steps_since_forecast + 1,
+            now_ms,
+            now_ms if full else history.overloaded_ms,
+            halved,
+            wait,
+            history.failed_renewals + failures,
+            history.withdrawn_promises + lost,
+        )
 
     def _factor(self, factor: float, scale: float) -> float:
         """The next factor: raised if the mean step exceeds it, and lowered again as steps recover.
@@ -190,18 +200,16 @@ class Guard(Policy):
 
 def _with_forecast(history: _History, bound: _Bound, view: View) -> _History:
     """The forecast looks far ahead, so it takes little notice of a short run of slow steps."""
-    params, lasting = bound.params[0], history.lasting_factor
+    params, (life, _, lasting) = bound.params[0], history.forecast
     lasting = min(lasting + _LASTING_GAIN * (bound.factor - lasting), bound.factor)
-    life, ledger, outlook = history.life, history.ledger, Outlook.of(params, lasting / bound.factor)
-    life = life.with_services(len(params.frames))
-    blank = np.zeros_like(ledger.forecast), np.zeros_like(ledger.own_forecast)
-    ledger = ledger._replace(forecast=blank[0], own_forecast=blank[1])
+    life, ledger = life.with_services(len(params.frames)), history.ledger.without_forecast()
+    outlook = Outlook.of(params, lasting / bound.factor)
     running, steps = np.empty((len(view.rows), 5), np.int64), history.steps_since_forecast
     count = make_forecast(
         view.table, view.rows, params, int(view.free_pages), steps, life, ledger, outlook, running
     )
-    life = life._replace(running=running[:count])
-    return _History(ledger, life, outlook, lasting, 0, *history[5:])
+    forecast = _Forecast(life._replace(running=running[:count]), outlook, lasting)
+    return history._replace(ledger=ledger, forecast=forecast, steps_since_forecast=0)
 
 
 def _use_half_frame(bound: _Bound, history: _History, view: View) -> bool:

@@ -86,7 +86,7 @@ def rotate(
         return -1
     tokens = table.known_tokens[due] + params.horizon_tokens[table.service[due]]
     lacking = pages_for(min(tokens, table.limit_tokens[due]), params.page_tokens) - unreserved_pages
-    before = np.empty_like(started)
+    before = np.empty(len(started), np.int64)
     for i, row in enumerate(started):
         before[i] = reserved[row]
     while lacking > 0:

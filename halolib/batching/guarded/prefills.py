@@ -25,6 +25,7 @@ from halolib.batching.guarded.reservations import reservation_for
 from halolib.batching.guarded.safety import NOT_DUE, FrameDemand, can_promise, try_promise
 from halolib.batching.guarded.shares import BORROWING, NOT_RUNNING, STARVED
 from halolib.batching.guarded.size_bands import settle
+from halolib.batching.guarded.sorting import counting_argsort
 from halolib.batching.jit import inner
 from halolib.batching.table import Ints, Table
 
@@ -33,6 +34,7 @@ NO_ROOM, IF_PROMISED, ADMITTED = -1, 1, 2
 MOST_AHEAD = 16  # the requests that may start in one step before their turn, to be promised
 _MAX_REJECTED = 8  # Scanning further down a long queue costs time, and seldom admits more.
 _MAX_OUTGROWING = 3
+_NO_GROUP = BORROWING + 3  # of a queued request that has started, or is not to be admitted
 
 
 @inner
@@ -64,28 +66,32 @@ def admit_requests(
     verdicts, small = np.zeros(len(rows), np.int64), small_services(ledger, params)
     outgrowing = np.zeros(len(priority), np.int64)  # by service: how many the forecast turned down
     rejected, ahead, full, evicted_waits = 0, 0, not params.admits, False
-    for group in range(BORROWING + 3):
-        closed, new = full, group > 0
-        for i in _where(groups, group):
-            row, service = rows[i], services[rows[i]]
-            # Running and evicted requests go first, but a service that uses little may pass them.
-            yields = (not admits or (evicted_waits and new)) and not (new and small[service])
-            gives_up = rejected >= _MAX_REJECTED or outgrowing[service] >= _MAX_OUTGROWING
-            in_turn = enough_tokens > 0 or row == due
-            if (closed or yields or gives_up) and row != due:
-                verdicts[i] = NO_ROOM
-            elif in_turn or (status[i] == ON_TIME and ahead < MOST_AHEAD):
-                pages, lasts = _admit(
-                    table, row, new, idle, free_pages, ledger, demand, outlook, params
-                )
-                if pages >= 0:
-                    verdicts[i], ahead = ADMITTED if in_turn else IF_PROMISED, ahead + (not in_turn)
-                    free_pages, idle, small[service] = free_pages - pages, False, False
-                    enough_tokens -= table.known_tokens[row] - table.computed_tokens[row]
-                else:  # A long reply, new or evicted, does not hold back a service of short ones.
-                    verdicts[i], evicted_waits = NO_ROOM, evicted_waits or not new
-                    outgrowing[service] += not lasts
-                    rejected, full = rejected + (new and lasts), full or (new and lasts)
+    group, closed = -1, False
+    for i in counting_argsort(groups, _NO_GROUP):
+        if groups[i] == _NO_GROUP:
+            break
+        if groups[i] != group:
+            group, closed = groups[i], full
+        new = group > 0
+        row, service = rows[i], services[rows[i]]
+        # Running and evicted requests go first, but a service that uses little may pass them.
+        yields = (not admits or (evicted_waits and new)) and not (new and small[service])
+        gives_up = rejected >= _MAX_REJECTED or outgrowing[service] >= _MAX_OUTGROWING
+        in_turn = enough_tokens > 0 or row == due
+        if (closed or yields or gives_up) and row != due:
+            verdicts[i] = NO_ROOM
+        elif in_turn or (status[i] == ON_TIME and ahead < MOST_AHEAD):
+            pages, lasts = _admit(
+                table, row, new, idle, free_pages, ledger, demand, outlook, params
+            )
+            if pages >= 0:
+                verdicts[i], ahead = ADMITTED if in_turn else IF_PROMISED, ahead + (not in_turn)
+                free_pages, idle, small[service] = free_pages - pages, False, False
+                enough_tokens -= table.known_tokens[row] - table.computed_tokens[row]
+            else:  # A long reply, new or evicted, does not hold back a service of short ones.
+                verdicts[i], evicted_waits = NO_ROOM, evicted_waits or not new
+                outgrowing[service] += not lasts
+                rejected, full = rejected + (new and lasts), full or (new and lasts)
     return verdicts
 
 
@@ -122,9 +128,10 @@ def _admit(
 def _groups(
     table: Table, queue: PrefillQueue, priority: Ints, worst_status: int, now_ms: float
 ) -> Ints:
-    """Each queued request's group in the order of admission, or -1 if it is not to be admitted."""
-    groups = np.full(len(queue.rows), -1)
+    """Each queued request's group in the order of admission."""
+    groups = np.empty(len(queue.rows), np.int64)
     for i, row in enumerate(queue.rows):
+        groups[i] = _NO_GROUP
         if not table.kv_pages[row] and queue.status[i] <= worst_status:
             # A service's priority applies only once the request has waited half of its TTFT. Until
             # then, a more urgent request may go first.
@@ -132,15 +139,6 @@ def _groups(
             own = STARVED if queue.protected[i] else priority[table.service[row]]
             groups[i] = _group(queue.status[i], own if claims or own <= NOT_RUNNING else BORROWING)
     return groups
-
-
-@inner
-def _where(groups: Ints, group: int) -> Ints:
-    places, count = np.empty(len(groups) + 1, np.int64), 0
-    for i in range(len(groups)):
-        places[count] = i
-        count += groups[i] == group
-    return places[:count]
 
 
 @inner

@@ -1,16 +1,16 @@
 """Order the prefill queue so that as many requests as possible meet their TTFT."""
 
-import heapq
 from typing import NamedTuple
 
 import numpy as np
 
 from halolib.batching.cost import CostModel, attention_ms
-from halolib.batching.guarded.ledger import DECAY_MS, OVERSIZE_MS, Ledger, recent_total
+from halolib.batching.guarded.ledger import DECAY_MS, OVERSIZE_MS, SIZE_BANDS, Ledger, recent_total
 from halolib.batching.guarded.params import MAX_FRAMES, Bools, Params
 from halolib.batching.guarded.safety import FrameDemand, mean_ms
 from halolib.batching.guarded.shares import BORROWING, STARVED
 from halolib.batching.guarded.size_bands import size_band
+from halolib.batching.guarded.sorting import counting_argsort, heap_pop, heap_push
 from halolib.batching.jit import inner
 from halolib.batching.table import Floats, Ints, Table
 
@@ -51,13 +51,14 @@ def order_prefills(
     and that a prompt is never deferred if it is promised, or if its size band is owed a turn.
     """
     rows = _by_deadline(table.deadline_ms, prompts)
-    status, work_ms = np.full(len(rows), ON_TIME), np.empty(len(rows))
-    share, backlog_ms, largest = _prefill_fraction(demand, params), 0.0, [(0.0, 0)][:0]
+    status, work_ms = np.empty(len(rows), np.int64), np.empty(len(rows))
+    share, backlog_ms = _prefill_fraction(demand, params), 0.0
+    largest, ranks, deferrable = np.empty(len(rows), np.int64), np.empty(len(rows)), 0  # a heap
     protected, had_turn = np.zeros(len(rows), np.bool_), np.zeros(len(priority), np.bool_)
-    credit = (ledger.credit if shedding else ledger.credit[:0]).copy()
+    turns = np.zeros(len(priority) * SIZE_BANDS, np.int64)  # given so far, by service and band
     owes_oversize = shedding and recent_total(ledger, OVERSIZE_MS) < _OVERSIZE_SHARE * DECAY_MS
     for i, row in enumerate(rows):
-        start, service = table.computed_tokens[row], table.service[row]
+        start, service, status[i] = table.computed_tokens[row], table.service[row], ON_TIME
         work_ms[i] = prefill_ms(params.bound, start, table.known_tokens[row] - start)
         left_ms = table.deadline_ms[row] + params.playout_ms - now_ms - params.overhead_ms
         promised, owed = table.kv_pages[row] > 0 and ledger.first_promised[row], False
@@ -73,10 +74,11 @@ def order_prefills(
             protected[i], had_turn[service] = True, True  # It keeps one, even if late.
         elif status[i] == ON_TIME and shedding:
             band = size_band(table.prompt_tokens[row])
-            owed = credit[service, band] >= 1
+            given = turns[service * SIZE_BANDS + band]
+            owed = ledger.credit[service, band] >= given + 1
             # Only one of a band may wait for room, since it holds back every request behind it.
-            protected[i] = owed and credit[service, band] == ledger.credit[service, band]
-            credit[service, band] -= owed
+            protected[i] = owed and not given
+            turns[service * SIZE_BANDS + band] += owed
         if status[i] != ON_TIME:
             if protected[i]:  # An oversize one is protected only for a step or so.
                 status[i], backlog_ms = ON_TIME, backlog_ms + min(work_ms[i], params.longest_ms)
@@ -84,14 +86,16 @@ def order_prefills(
         borrows = priority[service] == BORROWING
         left_ms -= 0.0 if borrows else params.playout_ms  # Within its share, keep a margin.
         if not (promised or owed or protected[i]):
-            rank = -work_ms[i] - borrows * _DEFER_FIRST_MS
-            if backlog_ms + work_ms[i] > share * left_ms and (not largest or rank <= largest[0][0]):
+            ranks[i] = -work_ms[i] - borrows * _DEFER_FIRST_MS
+            is_largest = not deferrable or ranks[i] <= ranks[largest[0]]
+            if backlog_ms + work_ms[i] > share * left_ms and is_largest:
                 status[i] = AT_RISK
                 continue
-            heapq.heappush(largest, (rank, i))
+            heap_push(largest, deferrable, ranks, i)
+            deferrable += 1
         backlog_ms += work_ms[i]
-        while largest and backlog_ms > share * left_ms:
-            deferred = heapq.heappop(largest)[1]
+        while deferrable and backlog_ms > share * left_ms:
+            deferred, deferrable = heap_pop(largest, deferrable, ranks), deferrable - 1
             status[deferred] = AT_RISK
             backlog_ms -= work_ms[deferred]
     return _by_status(rows, status, protected, share)
@@ -110,10 +114,11 @@ def is_oversize(table: Table, row: int, params: Params) -> bool:
 def _by_deadline(deadline_ms: Floats, rows: Ints) -> Ints:
     """Sort by deadline. Rows come by arrival, so this merges about one sorted run per TTFT."""
     size, runs = len(rows), 0
-    times_ms, following = np.empty(size), np.full(size, size)
-    heads, tails, order = np.empty_like(rows), np.empty_like(rows), np.empty_like(rows)
+    times_ms, following = np.empty(size), np.empty(size, np.int64)
+    heads, tails = np.empty(size, np.int64), np.empty(size, np.int64)
+    order = np.empty(size, np.int64)
     for i in range(size):
-        times_ms[i], run = deadline_ms[rows[i]], 0
+        times_ms[i], following[i], run = deadline_ms[rows[i]], size, 0
         while run < runs and times_ms[tails[run]] > times_ms[i]:
             run += 1
         if run == runs:
@@ -144,14 +149,8 @@ def _prefill_fraction(demand: FrameDemand, params: Params) -> float:
 
 @inner
 def _by_status(rows: Ints, status: Ints, protected: Bools, share: float) -> PrefillQueue:
-    places = np.zeros(OVERSIZE + 2, np.int64)
-    for kind in status:
-        places[kind + 1] += 1
-    for kind in range(OVERSIZE):
-        places[kind + 1] += places[kind]
-    queue = PrefillQueue(np.empty_like(rows), np.empty_like(rows), np.empty_like(protected), share)
-    for i, kind in enumerate(status):
-        place = places[kind]
-        queue.rows[place], queue.status[place], queue.protected[place] = rows[i], kind, protected[i]
-        places[kind] += 1
+    order, flags = counting_argsort(status, OVERSIZE), np.empty(len(rows), np.bool_)
+    queue = PrefillQueue(order, np.empty(len(rows), np.int64), flags, share)
+    for place, i in enumerate(order):
+        order[place], queue.status[place], flags[place] = rows[i], status[i], protected[i]
     return queue

@@ -36,9 +36,9 @@ class LifeTable(NamedTuple):
 
     def with_services(self, services: int) -> "LifeTable":
         """A copy, with no evidence yet for any new service."""
-        exposed, ended = np.zeros((2, services, BINS))
+        exposed, ended = np.zeros((services, BINS)), np.zeros((services, BINS))
         exposed[: len(self.ended)], ended[: len(self.ended)] = self.exposed, self.ended
-        return self._replace(exposed=exposed, ended=ended)
+        return LifeTable(exposed, ended, self.running, self.prior)
 
 
 @inner

@@ -124,14 +124,14 @@ def evict_to_fit(
             needed += pages_lacking(tokens, held[row], shared[row], params.page_tokens)
     if needed <= free_pages:
         return leaving[:0]
-    kept, in_full = np.ones(len(held), np.int64), np.zeros(len(held), np.int64)
+    gone, in_full = np.zeros(len(held), np.int64), np.zeros(len(held), np.int64)
     for row in leaving:
-        kept[row] = 0
+        gone[row] = 1
     for row in rows:
         in_full[row] = held[row] > 0 and ledger.reserved_tokens[row] >= table.limit_tokens[row] - 1
-    full, others = split_by(split_by(rows, kept)[0], in_full)
+    full, others = split_by(split_by(rows, gone)[1], in_full)
     planned = split_by(rows, counts)[0]
-    wanted = np.empty_like(planned)
+    wanted = np.empty(len(planned), np.int64)
     for i, row in enumerate(planned):
         wanted[i], counts[row] = counts[row], 0
     budget = StepBudget(params.step_tokens, params.step_rows, free_pages, params.page_tokens)

@@ -33,7 +33,7 @@ def priorities(table: Table, started: Ints, ledger: Ledger, params: Params) -> I
         refusal_rate[service] = refused / (refused + ledger.recent[service, STARTED] + 1)
         worst = max(worst, refusal_rate[service])
         most_started = max(most_started, ledger.recent[service, STARTED])
-    priority = np.full(services, BORROWING)
+    priority = np.empty(services, np.int64)
     for service in range(services):
         used = _dominant_share(
             requests[service],
@@ -57,6 +57,8 @@ def priorities(table: Table, started: Ints, ledger: Ledger, params: Params) -> I
             priority[service] = WITHIN_SHARE
         elif refusal_rate[service] >= max(_NEAR_WORST * worst, _HIGH_REFUSAL_RATE):
             priority[service] = OFTEN_REFUSED
+        else:
+            priority[service] = BORROWING
     return priority
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from halolib.batching.guarded.forecast import Outlook
 from halolib.batching.guarded.ledger import READ_TOKENS, REFUSED, STARTED, Ledger, recent_total
-from halolib.batching.guarded.params import Params
+from halolib.batching.guarded.params import Params, total
 from halolib.batching.guarded.prefills import NO_ROOM
 from halolib.batching.guarded.queue import (
     AT_RISK,
@@ -56,7 +56,7 @@ def shed(
     heavy = refusals > _REFUSED_IN_OVERLOAD * (refusals + recent_total(ledger, STARTED)) + 2
     heavy &= now_ms < overloaded_ms + _LASTING_MS
     mean_tokens = recent_total(ledger, READ_TOKENS) / (recent_total(ledger, STARTED) + 1e-9)
-    all_endings = outlook.endings.sum()
+    all_endings = total(outlook.endings)
     batch_ms = _median_arrival_ms(table, started, queue, counts)
     count, overloaded, backlog_ms, backlog_rows, oldest_ms = 0, False, 0.0, 0, now_ms
     for i, row in enumerate(queue.rows):

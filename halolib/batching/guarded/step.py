@@ -12,9 +12,9 @@ from halolib.batching.guarded.decodes import (
 )
 from halolib.batching.guarded.first_tokens import promised_prompts
 from halolib.batching.guarded.forecast import Outlook
-from halolib.batching.guarded.inputs import check_rows
+from halolib.batching.guarded.inputs import check_rows, split_checked_rows
 from halolib.batching.guarded.ledger import Ledger, decay_recent
-from halolib.batching.guarded.params import Params
+from halolib.batching.guarded.params import Params, total
 from halolib.batching.guarded.preemption import rotate
 from halolib.batching.guarded.prefills import (
     MOST_AHEAD,
@@ -35,7 +35,7 @@ from halolib.batching.guarded.shares import priorities
 from halolib.batching.guarded.shedding import shed
 from halolib.batching.jit import inner, pinned
 from halolib.batching.selection import joined
-from halolib.batching.table import Floats, Ints, Table, split_queues
+from halolib.batching.table import Floats, Ints, Table
 
 ROWS, COUNTS, EVICT, REFUSE, PROMISE = range(5)  # the lines of `out`
 _SHEDDING_MS = 5000.0  # for this long after an overload, hopelessly late requests do not start
@@ -66,12 +66,12 @@ def plan_step(
     decay_recent(ledger, now_ms - planned_ms)
     counts, evicted = np.zeros(len(table.service), np.int64), np.empty(0, np.int64)
     failures, refused, promises, overloaded = 0, 0, 0, False
-    decoding, prefilling, waiting = split_queues(table, rows)
+    decoding, prefilling, waiting = split_checked_rows(table, rows)
     started = joined(decoding, prefilling)
     renewed = not renewing or renew_all(table, started, ledger, params, free_pages, now_ms)
     if not renewed:
         started, evicted, failures = renew_expired(table, rows, ledger, params, free_pages, now_ms)
-        decoding, prefilling, _ = split_queues(table, started)
+        decoding, prefilling, _ = split_checked_rows(table, started)
 
     due, spare_pages = -1, 0
     if len(waiting):
@@ -80,7 +80,7 @@ def plan_step(
             due = rotate(table, started, waiting, ledger, params, spare_pages, now_ms)
     if due >= 0:  # Others have been evicted so that it can be recomputed in time.
         started, evicted = split_by(started, ledger.reserved_tokens)
-        decoding, prefilling, _ = split_queues(table, started)
+        decoding, prefilling, _ = split_checked_rows(table, started)
         failures += len(evicted)
         spare_pages = unreserved_pages(table, started, ledger, params, free_pages)
         for row in evicted:
@@ -91,12 +91,12 @@ def plan_step(
         table, decoding, started, prompts[:before], ledger, params, now_ms, counts
     )
     all_promised = True
-    if demand.requests.sum() < len(started):
+    if total(demand.requests) < len(started):
         budget, all_promised = serve_unpromised(
             table, by_slack, ledger, params, demand, budget, counts
         )
     if len(urgent):
-        budget = serve_spare(table, waiting_for_text(by_slack, urgent), budget, counts)
+        budget = serve_spare(table, waiting_for_text(by_slack, urgent, len(counts)), budget, counts)
     if len(waiting) or len(prefilling):
         prompt_rows = min(len(waiting) + len(prefilling), params.step_rows // 16 + 1)
         strict = strict_rows(table, by_slack, params, counts, budget.rows_left - prompt_rows)
