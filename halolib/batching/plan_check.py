@@ -9,11 +9,11 @@ from numpy.typing import ArrayLike, NDArray
 from halolib.batching.jit import pinned
 from halolib.batching.limits import Limits
 from halolib.batching.policy import NO_ROWS, Plan
-from halolib.batching.table import Ints, Setup, Table, pages_lacking
+from halolib.batching.table import Floats, Ints, Setup, Table, pages_lacking
 from halolib.errors import HaloError
 
 UNCOUNTED_PAGES = 2**62  # as `free_pages`, for a plan whose pages are not to be checked
-_NONE = NO_ROWS.copy()
+_NONE, _NO_TIMES = NO_ROWS.copy(), np.empty(0)
 _FAULTS = (
     "",
     "names row {0}, which is not one of view.rows",
@@ -24,8 +24,11 @@ _FAULTS = (
     "has {0} rows, and a step holds {1}",
     "has {0} tokens, and a step holds {1}",
     "needs {0} more KV pages, and {1} are free; evict a request, or plan with batching.fill",
+    "promises a row that is not one of view.rows",
+    "has a retry_ms that is not a time, 0 or more, for each refused row",
 )
-_, _UNKNOWN, _TWICE, _COUNT, _ANSWERED, _PAGELESS, _ROWS, _TOKENS, _PAGES = range(len(_FAULTS))
+_UNKNOWN, _TWICE, _COUNT, _ANSWERED, _PAGELESS, _ROWS, _TOKENS, _PAGES = range(1, 9)
+_PROMISE, _RETRY = range(9, len(_FAULTS))
 
 
 def check_request(
@@ -71,20 +74,17 @@ def checked(
         raise HaloError(f"has {len(rows)} rows and {len(counts)} counts")
     if plan.expected_ms is not None and not 0 <= plan.expected_ms < math.inf:
         raise HaloError(f"expects to take {plan.expected_ms} ms")
+    promise = _integers(plan.promise, "promise")
+    retry_ms = None if plan.retry_ms is None else np.array(plan.retry_ms, np.float64)
+    if retry_ms is not None and retry_ms.shape != refuse.shape:
+        raise HaloError(_FAULTS[_RETRY])
     sizes = (limits.step_rows, limits.step_tokens, limits.page_tokens, free_pages)
-    fault, first, second = _find_fault(table, allowed, rows, counts, evict, refuse, sizes)
+    fault, first, second = _find_fault(
+        table, allowed, rows, counts, evict, refuse, promise,
+        _NO_TIMES if retry_ms is None else retry_ms, sizes,
+    )  # fmt: skip
     if fault:
         raise HaloError(_FAULTS[fault].format(first, second))
-    promise = _integers(plan.promise, "promise")
-    if len(promise) and not all(
-        0 <= row < len(allowed) and allowed[row] for row in promise.tolist()
-    ):
-        raise HaloError("promises a row that is not one of view.rows")
-    retry_ms = None if plan.retry_ms is None else np.array(plan.retry_ms, np.float64)
-    if retry_ms is not None and not (
-        retry_ms.shape == refuse.shape and all(ms >= 0 for ms in retry_ms.tolist())
-    ):
-        raise HaloError("has a retry_ms that is not a time, 0 or more, for each refused row")
     return Plan(rows, counts, evict, refuse, plan.expected_ms, promise, retry_ms)
 
 
@@ -107,6 +107,8 @@ def _find_fault(
     counts: Ints,
     evict: Ints,
     refuse: Ints,
+    promise: Ints,
+    retry_ms: Floats,
     sizes: tuple[int, int, int, int],
 ) -> tuple[int, int, int]:
     step_rows, step_tokens, page_tokens, free_pages = sizes
@@ -142,4 +144,10 @@ def _find_fault(
         return _TOKENS, tokens, step_tokens
     if pages > free_pages:
         return _PAGES, pages, free_pages
+    for row in promise:
+        if not (0 <= row < len(allowed) and allowed[row]):
+            return _PROMISE, row, 0
+    for wait_ms in retry_ms:
+        if not wait_ms >= 0:
+            return _RETRY, 0, 0
     return 0, 0, 0

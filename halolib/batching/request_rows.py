@@ -45,23 +45,25 @@ class RequestRows:
 
     def occupied(self, rows: ArrayLike, caller: str) -> list[int]:
         """Return these rows without repeats, or raise a HaloError if one holds no request."""
-        given, request_ids = np.ravel(rows).tolist(), self.table.request_id
+        given, request_ids = np.asarray(rows).ravel().tolist(), self.table.request_id
         size, id_at = len(request_ids), request_ids.item
         for row in given:
             if type(row) is not int or not 0 <= row < size or id_at(row) < 0:
                 raise HaloError(f"{caller}: row {row!r} holds no request")
         return list(dict.fromkeys(given))
 
-    def remove(self, rows: list[int]) -> None:
-        """Free these rows for other requests."""
-        if any(map(self.schedulable.item, rows)):
-            self.retire(np.array(rows, np.int64))
+    def remove(self, rows: Ints) -> None:
+        """Free these rows for other requests. Each must hold a request, and be named once."""
         request_ids, row_of, free_rows = self.table.request_id, self.row_of, self._free_rows
+        freed = rows.tolist()
+        if any(map(self.schedulable.item, freed)):
+            self.retire(rows)
         if self.best_effort_rows:
-            self.best_effort_rows -= sum(map(self.best_effort.item, rows))
-        for row in rows:
-            del row_of[request_ids.item(row)]
-            request_ids[row] = -1
+            self.best_effort_rows -= sum(map(self.best_effort.item, freed))
+        for request_id in request_ids[rows].tolist():
+            del row_of[request_id]
+        request_ids[rows] = -1
+        for row in freed:
             heapq.heappush(free_rows, row)
 
     def advance(self, rows: Ints, counts: Ints) -> tuple[Ints, Ints, Ints, NDArray[np.bool_], Ints]:

@@ -23,6 +23,7 @@ from halolib.batching.policy_runner import PolicyRunner
 from halolib.batching.request_rows import RequestRows
 from halolib.batching.table import Floats, Ints, Setup, View
 from halolib.batching.token_times import (
+    DEADLINE,
     PROMISED,
     UNSHOWN,
     Delays,
@@ -95,7 +96,6 @@ class Scheduler:
         self.table, self._read_only = self._rows.table, self._rows.table.read_only()
         self.row_of, self.best_effort = self._rows.row_of, self._rows.best_effort
         self.last_step = Observation(NO_ROWS, NO_ROWS, NO_ROWS, NO_ROWS, -math.inf, -math.inf)
-        self._last_step_ms = 0.0
         self.start_ms = -math.inf  # when the step that was scheduled last is expected to start
         self._use(setup)
         self._compile()
@@ -141,11 +141,12 @@ class Scheduler:
             return None
         row = self._rows.add(request_id, arrival_ms, best_effort=best_effort)
         target_ms = arrival_ms + setup.pacing.first_token_ms(setup.slos[service], prompt_tokens)
-        table.service[row], table.deadline_ms[row] = service, target_ms - setup.pacing.playout_ms
+        period_ms, deadline_ms = setup.period_ms[service], target_ms - setup.pacing.playout_ms
+        table.service[row], table.deadline_ms[row] = service, deadline_ms
         table.prompt_tokens[row] = table.known_tokens[row] = prompt_tokens
         table.computed_tokens[row] = table.kv_pages[row] = table.shared_pages[row] = 0
         table.limit_tokens[row] = min(prompt_tokens + (max_tokens or math.inf), limits.context)
-        self._times[row] = target_ms, setup.period_ms[service], *(delays or self._delays), 0, 0
+        self._times[row] = target_ms, period_ms, *(delays or self._delays), 0, 0, deadline_ms
         return row
 
     def schedule(
@@ -197,9 +198,9 @@ class Scheduler:
         now_ms = _time(now_ms)
         if plan is not self._scheduled:
             plan = self._checked(plan)
-        if len(plan.promise):
-            self._times[plan.promise, PROMISED] = 1
-            self._promised += len(plan.promise)
+        for row in plan.promise.tolist():
+            self._times[row, PROMISED] = 1
+            self._promised += 1
         if len(plan.refuse):
             self.finish_requests(plan.refuse)
         if len(plan.evict):
@@ -230,8 +231,9 @@ class Scheduler:
             self.table, self._times, step[:4], now_ms, step.first_delay_ms, release_ms
         )
         start_ms = max(step.launched_ms, self.last_step.ended_ms)
-        self.last_step = Observation(*step[:2], step.starts, step.counts, start_ms, now_ms)
-        self._last_step_ms = now_ms - start_ms
+        self.last_step = Observation(
+            step.rows, step.request_ids, step.starts, step.counts, start_ms, now_ms
+        )
         observed = self.last_step
         if step.extra_ms:
             observed = observed._replace(started_ms=min(start_ms + step.extra_ms, now_ms))
@@ -240,7 +242,7 @@ class Scheduler:
 
     def finish_requests(self, rows: ArrayLike) -> None:
         """Free the rows of requests that have ended or were cancelled, even in a running step."""
-        self._rows.remove(self._rows.occupied(rows, "finish_requests"))
+        self._rows.remove(np.array(self._rows.occupied(rows, "finish_requests"), np.int64))
         self._scheduled = None
 
     def defer(self, rows: ArrayLike) -> None:
@@ -274,6 +276,11 @@ class Scheduler:
         self._runner.reconfigure(setup)
         self._use(setup)
 
+    @property
+    def _last_step_ms(self) -> float:
+        step = self.last_step
+        return step.ended_ms - step.started_ms if len(step.rows) else 0.0
+
     def _use(self, setup: Setup) -> None:
         self.setup, self._delays = setup, Delays.of(setup.pacing, 0)._replace(first_ms=math.nan)
 
@@ -292,6 +299,8 @@ class Scheduler:
             deferred = rows, request_ids, self.table.known_tokens[rows], np.ones(len(rows), bool)
             self._deferred.clear()
             project_deadlines(self.table, self._times, deferred, now_ms, self._first_delay_ms())
+            rows = rows[self.table.request_id[rows] == request_ids]
+            self._times[rows, DEADLINE] = self.table.deadline_ms[rows]
         return now_ms
 
     def _urgent_rows(self) -> Ints:
@@ -313,6 +322,7 @@ class Scheduler:
         for row, end in zip(step.rows[lost].tolist(), step.ends[lost].tolist(), strict=True):
             table.known_tokens[row] = min(table.known_tokens[row], end)
             table.computed_tokens[row] = min(table.computed_tokens[row], end - 1)
+            table.deadline_ms[row] = self._times[row, DEADLINE]
             if not self._rows.schedulable[row]:
                 self._rows.make_schedulable(row)
         return step._replace(samples=step.samples & ~lost)

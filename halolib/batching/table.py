@@ -190,7 +190,7 @@ def packed_view(view: View) -> View:
     """The view as compiled code takes it: with a packed table and packed rows."""
     if type(view.table) is _PackedTable and is_packed(view.rows, INT) and view.urgent is NO_ROWS:
         return view
-    urgent = packed_column(np.sort(view.urgent), INT, "View.urgent")
+    urgent = packed_column(view.urgent, INT, "View.urgent")
     rows = packed_column(view.rows, INT, "View.rows")
     return view._replace(table=packed_table(view.table), rows=rows, urgent=urgent)
 

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from halolib import slack
 from halolib.batching.jit import in_place, inner
+from halolib.batching.policy import CLOCK_ROUNDING_MS
 from halolib.batching.table import Floats, Ints, Table
 
 _Rule = Callable[..., float]
@@ -16,8 +17,7 @@ _first_release_ms = cast(_Rule, inner(slack.first_release_ms))
 _next_release_ms = cast(_Rule, inner(slack.next_release_ms))
 _deadline_ms = cast(_Rule, inner(slack.deadline_ms))
 # The columns of a `times` array. Until the first token, _RELEASE holds the TTFT target.
-_RELEASE, _PERIOD, _FIRST, _LEAD, _PLAYOUT, PROMISED, UNSHOWN = range(7)
-_CLOCK_ROUNDING_MS = 1e-6
+_RELEASE, _PERIOD, _FIRST, _LEAD, _PLAYOUT, PROMISED, UNSHOWN, DEADLINE = range(8)
 # A step's rows, their request ids, where each row's tokens end, and whether it samples a token.
 StepColumns = tuple[Ints, Ints, Ints, NDArray[np.bool_]]
 
@@ -36,12 +36,13 @@ class Delays(NamedTuple):
 
 
 def empty_times(rows: int) -> Floats:
-    """An array with a line for each row: its last release, its period, its `Delays`, and two more.
+    """A line for each row: its last release, its period, its `Delays`, and three more columns.
 
     PROMISED is 1 if its first token was promised. UNSHOWN counts tokens that showed no text: the
-    pacer gave those no period, so for each of them a later token banks none.
+    pacer gave those no period, so for each of them a later token banks none. DEADLINE is its
+    deadline without the projection of any running step.
     """
-    return np.zeros((rows, UNSHOWN + 1))
+    return np.zeros((rows, DEADLINE + 1))
 
 
 @in_place
@@ -59,9 +60,10 @@ def record_tokens(
         if samples[i] and table.request_id[row] == request_ids[i]:
             first = ends[i] == table.prompt_tokens[row]
             if first and times[row, PROMISED]:
-                late += at_ms > times[row, _RELEASE] + _CLOCK_ROUNDING_MS
+                late += at_ms > times[row, _RELEASE] + CLOCK_ROUNDING_MS
             out[i] = times[row, _RELEASE] = _release_ms(times, row, first, at_ms, first_ms)
-            table.deadline_ms[row] = _next_deadline_ms(times, row, out[i], at_ms)
+            deadline_ms = _next_deadline_ms(times, row, out[i], at_ms)
+            table.deadline_ms[row] = times[row, DEADLINE] = deadline_ms
             times[row, UNSHOWN] = max(times[row, UNSHOWN] - 1, 0.0)
     return late
 

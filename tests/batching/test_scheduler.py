@@ -101,6 +101,20 @@ def test_a_discarded_last_token_is_sampled_again():
     assert (step.ends.tolist(), step.finishing.tolist()) == ([16], [row])
 
 
+@pytest.mark.parametrize("tokens_before", [0, 2])
+def test_a_discarded_token_leaves_the_deadline_where_it_was(tokens_before):
+    scheduler = Scheduler(SETUP, "fcfs")
+    row = add(scheduler)
+    for step in range(tokens_before):
+        run_step(scheduler, 10.0 * step, 10.0 * step + 10)
+    before_ms = scheduler.table.deadline_ms[row]
+    scheduler.launch(scheduler.schedule(20.0), 20.0)
+    scheduler.schedule(21.0)
+    assert scheduler.table.deadline_ms[row] != before_ms
+    scheduler.update_from_output(30.0, discarded=[row])
+    assert scheduler.table.deadline_ms[row] == before_ms
+
+
 def test_a_blocked_row_is_left_out():
     scheduler = Scheduler(SETUP)
     first, second = add(scheduler), add(scheduler)
