@@ -1,7 +1,7 @@
 """Measure late tokens that the host causes: the real server under real load, with no device.
 
     python -m benchmarks.delivery recipes/hospital.py --rate 10 --rate 27
-    python -m benchmarks.delivery recipes/hospital.py --rate 27 --tools
+    python -m benchmarks.delivery recipes/hospital.py --rate 35 --speed 1.5 --tools
 
 The loop, the pipe, the pacer and HTTP are the real ones. Each step sleeps for as long as the
 profile predicts, so a request that is clean in a simulation and not here was lost on the CPU.
@@ -33,12 +33,12 @@ def completions(recipe: Recipe, server: SimulatedServer, trials: list[Trial]) ->
 
 
 def chats(recipe: Recipe, server: SimulatedServer, trials: list[Trial]) -> Runs:
-    """Run each trial without tools and then with them. The replies' tokens follow one script."""
+    """Run each trial without tools and then with them. The engine sees no difference."""
     load = partial(load_sleeper, server, tool_chats.reply_tokens())
     with own_bench(tool_chats.with_chat_model(recipe), default_workers(), load=load) as bench:
-        without = tool_chats.ChatTarget.of(bench.target, tools=())
-        offering = tool_chats.ChatTarget.of(bench.target, tool_chats.TOOLS)
-        offering.require_calls()
+        without = tool_chats.ChatTarget.of(bench.target, offers_tools=False)
+        offering = tool_chats.ChatTarget.of(bench.target, offers_tools=True)
+        tool_chats.require_fair(without, offering)
         for trial in trials:
             yield "chats without tools", evolve(bench, target=without).run(trial)
             yield "chats with tools", evolve(bench, target=offering).run(trial)
@@ -52,6 +52,13 @@ def chats(recipe: Recipe, server: SimulatedServer, trials: list[Trial]) -> Runs:
     "--tools", is_flag=True, help="Compare chats that offer tools with those that do not."
 )
 @click.option("--hardware", default="h100", show_default=True)
+@click.option(
+    "--speed",
+    type=click.FloatRange(0, min_open=True),
+    default=1.0,
+    show_default=True,
+    help="Make the steps this many times as fast, to carry more than the hardware's goodput.",
+)
 @click.option("--duration", default=30.0, show_default=True)
 @click.option("--warmup", default=15.0, show_default=True)
 @click.option("--tail", default=5.0, show_default=True)
@@ -61,16 +68,19 @@ def main(
     seeds: list[int],
     tools: bool,
     hardware: str,
+    speed: float,
     duration: float,
     warmup: float,
     tail: float,
 ) -> None:
     recipe = load_recipe(recipe_file)
     server, slos = SimulatedServer.of(recipe, hardware), slos_of(recipe)
+    profile = evolve(server.profile, cost=server.profile.cost.scaled(1 / speed))
+    server, device = evolve(server, profile=profile), f"{hardware} at {speed:g}x"
     times = {"duration_s": duration, "warmup_s": warmup, "tail_s": tail}
     trials = [Trial(rate=rate, seed=seed, **times) for rate in rates for seed in seeds]
     for name, result in (chats if tools else completions)(recipe, server, trials):
-        display.print_result(result, slos, f"{name}, on steps that sleep like {hardware}")
+        display.print_result(result, slos, f"{name}, on steps that sleep like {device}")
         for warning in result.warnings:
             print("warning:", warning)
 

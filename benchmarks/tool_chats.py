@@ -1,7 +1,6 @@
 """Turn a load test's requests into chats, with a real tokenizer and replies that call tools."""
 
 import json
-from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from urllib.request import Request, urlopen
@@ -31,6 +30,7 @@ TOOLS = [
     }
     for name in ("results", "medicines", "visits", "allergies")
 ]
+_TOOLS_AS_TEXT = {"role": "system", "content": "\n".join(map(json.dumps, TOOLS))}
 _REPLY = (
     "Thanks for telling me. A pain like that can have several causes, and most of them are not "
     "serious. Before I say more, I will look at what the lab found last month.\n<tool_call>\n"
@@ -56,19 +56,26 @@ def with_chat_model(recipe: Recipe) -> Recipe:
 
 @frozen(kw_only=True)
 class ChatTarget(Target):
-    """Sends each prompt as a user's message, with a word of one token for each of its tokens."""
+    """Sends each prompt as a user's message, with a word of one token for each of its tokens.
 
-    tools: Sequence[Mapping[str, Any]]
+    If it offers no tools, it sends their definitions as a system prompt, which has the same tokens.
+    """
+
+    offers_tools: bool
 
     @classmethod
-    def of(cls, target: Target, tools: Sequence[Mapping[str, Any]]) -> "ChatTarget":
-        return cls(**asdict(target, recurse=False), tools=tools)
+    def of(cls, target: Target, *, offers_tools: bool) -> "ChatTarget":
+        return cls(**asdict(target, recurse=False), offers_tools=offers_tools)
+
+    def chat(self, service: int, prompt: list[int]) -> dict[str, Any]:
+        user = {"role": "user", "content": " ".join([_WORDS[t % len(_WORDS)] for t in prompt])}
+        if self.offers_tools:
+            return {"model": self.models[service], "messages": [user], "tools": TOOLS}
+        return {"model": self.models[service], "messages": [_TOOLS_AS_TEXT, user]}
 
     def body(self, service: int, prompt: list[int], output_tokens: int) -> bytes:
-        text = " ".join([_WORDS[token % len(_WORDS)] for token in prompt])
-        asked = {"model": self.models[service], "messages": [{"role": "user", "content": text}]}
-        asked |= {"max_tokens": output_tokens, "temperature": 0, "stream": True, **self.options}
-        return json.dumps(asked | ({"tools": self.tools} if self.tools else {})).encode()
+        asked = {"max_tokens": output_tokens, "temperature": 0, "stream": True, **self.options}
+        return json.dumps(self.chat(service, prompt) | asked).encode()
 
     async def complete(
         self, session: aiohttp.ClientSession, body: bytes, into: StreamParser
@@ -82,9 +89,21 @@ class ChatTarget(Target):
         if not into.finished:
             raise BadStream("the stream ended with no finish_reason")
 
-    def require_calls(self) -> None:
-        """Check that the server finds calls in a reply, or the run would not measure its parser."""
-        body, headers = self.body(0, [0], 200), {"Authorization": f"Bearer {self.api_key}"}
-        with urlopen(Request(f"{self.url}/chat/completions", body, headers)) as response:
-            if b'"tool_calls":[' not in response.read():
-                raise HaloError("the server found no tool call in a scripted reply")
+    def post(self, path: str, body: bytes) -> bytes:
+        url, headers = (
+            self.url.removesuffix("/v1") + path,
+            {"Authorization": f"Bearer {self.api_key}"},
+        )
+        with urlopen(Request(url, body, headers)) as response:
+            return response.read()
+
+
+def require_fair(without: ChatTarget, offering: ChatTarget) -> None:
+    """Check that the two have the same prompts, and that the server finds calls only for one."""
+    targets = without, offering
+    if len({t.post("/tokenize", json.dumps(t.chat(0, [0])).encode()) for t in targets}) > 1:
+        raise HaloError("a chat with tools has other tokens than one with their text")
+    for target in targets:
+        reply = target.post("/v1/chat/completions", target.body(0, [0], 200))
+        if (b'"tool_calls":[' in reply) != target.offers_tools:
+            raise HaloError("the server must find a scripted call if and only if tools are offered")
