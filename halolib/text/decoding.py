@@ -7,6 +7,8 @@ the whole run into U+FFFD. Here the run's valid characters are kept, since they 
 import re
 from typing import Any
 
+from tokenizers.decoders import ByteLevel
+
 _REPLACEMENT = "\ufffd"
 _LONGEST_CHARACTER_BYTES = 4
 # A byte-level vocabulary spells a printable byte as itself, and the rest as letters from 256 on.
@@ -46,6 +48,9 @@ class Vocabulary:
             key=lambda i: (i not in self.visible, i),
         )
         self._lengths: dict[int, int] = {}
+        # Under a byte-level decoder, a token of whole characters has the same text anywhere.
+        self.fixed_texts: dict[int, str] = {}  # filled as tokens are met
+        self._has_fixed_texts = isinstance(backend.decoder, ByteLevel)
         self._spelling = backend.id_to_token
         self._added = {i: token.content for i, token in added.items()}
         self._byte_level = backend.decoder is not None and backend.decoder.decode(["Ã©"]) == "é"
@@ -62,7 +67,9 @@ class Vocabulary:
 
     def length_alone(self, token_id: int) -> int:
         if token_id not in self._lengths:
-            self._lengths[token_id] = len(self.decode([token_id]))
+            self._lengths[token_id] = len(text := self.decode([token_id]))
+            if self._has_fixed_texts and _REPLACEMENT not in text:
+                self.fixed_texts[token_id] = text
         return self._lengths[token_id]
 
 
@@ -78,14 +85,18 @@ class WindowDecoder:
         self._window: list[int] = []
         self._shown = 0  # characters of the window's text
         self._missing_bytes = 0  # of the character that byte-fallback tokens have begun
+        self._between_characters = True
         if continues:
             self._restart_window(vocabulary.plain)
 
     def push(self, token_id: int) -> str:
         """Add a token, and return the text that no later token can change."""
         vocabulary = self._vocabulary
+        if self._between_characters and (text := vocabulary.fixed_texts.get(token_id)):
+            return text
         if token_id not in vocabulary.visible:
             return ""
+        self._between_characters = False
         if token_id in vocabulary.fallback_bytes:
             return self._push_byte(token_id)
         self._window.append(token_id)
@@ -119,7 +130,7 @@ class WindowDecoder:
         return text
 
     def _restart_window(self, token_id: int) -> None:
-        self._window = [token_id]
+        self._window, self._between_characters = [token_id], True
         self._shown = self._vocabulary.length_alone(token_id)
 
     def _hold_last_character(self, text: str) -> str:

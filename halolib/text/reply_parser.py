@@ -29,6 +29,7 @@ class ReplyParser:
         skip_special: bool = True,
     ) -> None:
         self.characters = 0  # detokenized so far
+        self.holds_for_call = False  # the tool parser has the last token's text, or is in a call
         self._decoder = codec.decoder(continues=continues, skip_special=skip_special)
         self._shows_stop, self._tokens_before_stop = stops.included, stops.min_tokens
         self._stops = StopMatcher(stops) if stops.strings else None
@@ -45,11 +46,6 @@ class ReplyParser:
     @property
     def met_stop(self) -> str | None:
         return self._stops.met if self._stops else None
-
-    @property
-    def holds_call(self) -> bool:
-        """Whether it is within a call that will be sent only when it is whole."""
-        return self._tools is not None and self._tools.holds_call
 
     def push(self, token_id: int, reason: FinishReason | None) -> Parsed:
         """Take a token, with the reason if the engine ends the reply there.
@@ -74,6 +70,9 @@ class ReplyParser:
             reason = "stop" if stopped else reason
         if (tools := self._tools) is None:
             return text, reasoning, (), reason
+        self.holds_for_call = bool(text) or tools.holds_call
+        if reason is None and tools.is_plain_content(text):
+            return text, reasoning, (), None
         text, calls = tools.feed(text, last=reason is not None)
         if tools.cut_short:
             reason = "length"

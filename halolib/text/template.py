@@ -117,11 +117,11 @@ class Masking:
         return hidden
 
     def _mask_all(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._mask(value)
         if isinstance(value, Mapping):
             return {self._mask_key(key): self._mask_all(inner) for key, inner in value.items()}
-        if isinstance(value, list | tuple):
-            return list(map(self._mask_all, value))
-        return self._mask(value) if isinstance(value, str) else value
+        return list(map(self._mask_all, value)) if isinstance(value, list | tuple) else value
 
     def _mask_key(self, key: str) -> str:
         """Qwen3-Coder's template writes a schema's keys as tags: "think" would become <think>."""

@@ -229,6 +229,14 @@ def test_a_strict_tool_binds_only_once_a_call_opens(either, format):
         assert either.accepts(next(grammars), text) == fits, text
 
 
+@each_format
+def test_every_token_of_a_call_keeps_the_usual_pace(either, format):
+    job = either.job(format, tools=TOOLS)
+    parser = ReplyParser(job.codec, job.stops, job.thinking, job.tool_use, continues=False)
+    for token in either.tokenizer.encode("\n" + written(format, ("now", {})) + "\n"):
+        assert parser.push(token, None)[0] == "" and parser.holds_for_call
+
+
 def test_a_schema_binds_after_the_thinking_and_leaves_room_for_a_call(model):
     options = {"response_format": {"type": "json_object"}}
     alone = model.grammars(model.job("hermes", **options))

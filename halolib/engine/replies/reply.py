@@ -114,8 +114,8 @@ class Reply:
         fields = text, token_id, reason, logprobs, reasoning, calls
         chunk = tuple.__new__(Chunk, fields)  # faster than `Chunk(*fields)`
         if reason is None:
-            # A held call keeps the usual pace: hurrying so many tokens would slow other streams.
-            takes_period = bool(text or reasoning or calls or parser.holds_call)
+            # A call and its tags keep the usual pace: hurrying so many tokens slows other streams.
+            takes_period = bool(text or reasoning or calls or parser.holds_for_call)
             return self._pacer.hold(chunk, release_ms, takes_period)
         self.ended = True
         self._pacer.hold(chunk, release_ms)  # a client sees the end, even if it has no text

@@ -2,7 +2,6 @@
 
 import json
 from functools import cached_property
-from itertools import islice
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PlainValidator, model_validator
@@ -14,22 +13,19 @@ from halolib.text.lark import choice_grammar, regex_grammar
 
 MAX_SCHEMA_BYTES = 64 * 1024
 MAX_GRAMMAR_CHARS, MAX_CHOICE_STRINGS = 64 * 1024, 4096
+_compact_json = json.JSONEncoder(separators=(",", ":")).encode
 
 
 def _check_schema(schema: Any) -> dict[str, Any]:
-    if not isinstance(schema, dict):
-        raise BadRequest("must be an object")
-    pieces = json.JSONEncoder(separators=(",", ":"), allow_nan=False).iterencode(schema)
-    try:  # no piece is empty, so a huge schema is refused without encoding all of it
-        text = "".join(islice(pieces, MAX_SCHEMA_BYTES + 1))
-    except (TypeError, ValueError, RecursionError) as error:
+    if cause := json_object_error(schema, MAX_SCHEMA_BYTES):  # first, so a huge one is not encoded
+        raise BadRequest(cause)
+    try:
+        text = _compact_json(schema)
+    except ValueError as error:  # an integer with too many digits
         raise BadRequest(f"is not JSON: {error}") from None
     if len(text) > MAX_SCHEMA_BYTES:
         raise BadRequest(f"is over {MAX_SCHEMA_BYTES} bytes; simplify it")
-    schema = json.loads(text)  # a copy, which the caller cannot change
-    if cause := json_object_error(schema):
-        raise BadRequest(cause)
-    return schema
+    return json.loads(text)  # a copy, which the caller cannot change
 
 
 Schema = Annotated[dict[str, Any], PlainValidator(_check_schema)]

@@ -1,10 +1,8 @@
 """Send replies as server-sent events, each token when the pacer releases it."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
-from typing import Any, TypeVar
 
 from aiohttp import web
 
@@ -13,7 +11,6 @@ from halolib.errors import HaloError
 from halolib.server.protocol.endpoint import TOKENS_PER_WRITE, ResponseWriter
 from halolib.server.protocol.errors import describe
 
-T = TypeVar("T")
 _HEADERS = {
     "Content-Type": "text/event-stream",
     "Cache-Control": "no-cache",
@@ -34,12 +31,13 @@ class EventStream:
 
     async def send(self) -> web.StreamResponse:
         replies = self._replies
-        firsts = await _gather([reply.take for reply in replies])
+        firsts = await _first_chunks(replies)
         self._opening = self._writer.start(replies)
         with suppress(ConnectionError):  # the client has gone
             await self._response.prepare(self._request)
             try:
-                await _gather([partial(self._relay, *first) for first in enumerate(firsts)])
+                # A task for even one choice, or each token would resume every middleware's frame.
+                await all_or_none(self._relay(*first) for first in enumerate(firsts))
                 last = self._writer.finish(replies)
             except HaloError as error:
                 last = self._writer.error(*describe(error))
@@ -60,8 +58,8 @@ class EventStream:
             chunks = await reply.take()
 
 
-async def _gather(readers: Sequence[Callable[[], Coroutine[Any, Any, T]]]) -> list[T]:
-    """Await all readers. A single one gets no task, which would delay it two loop iterations."""
-    if len(readers) == 1:
-        return [await readers[0]()]
-    return await all_or_none(reader() for reader in readers)
+async def _first_chunks(replies: Sequence[Reply]) -> list[list[Chunk]]:
+    """A single reply gets no task, which would delay its first token two loop iterations."""
+    if len(replies) == 1:
+        return [await replies[0].take()]
+    return await all_or_none(reply.take() for reply in replies)

@@ -42,6 +42,13 @@ class ToolParser:
     def holds_call(self) -> bool:
         return self._state == ToolParser._in_body
 
+    def is_plain_content(self, text: str) -> bool:
+        """Whether `feed` would return the text unchanged. Most tokens can skip it."""
+        return (
+            self._state is ToolParser._in_text
+            and not (self._held or self._format.opening[0] in text or text[-1:].isspace())
+        ) or self._state is ToolParser._in_content
+
     def feed(self, text: str, *, last: bool = False) -> tuple[str, tuple[ToolCallDelta, ...]]:
         """The content and the pieces of calls that are now certain."""
         while text and not self.full:
