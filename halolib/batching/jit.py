@@ -104,7 +104,7 @@ class _InPlace(_Pinned):
 
 
 def unchecked(function: Function) -> Function:
-    """`compiled`, without the checks on indices."""
+    """`compiled`, without the checks on indices. Only a constant index may be negative."""
     return cast(Function, _Unchecked(stamped(function)))
 
 
@@ -129,7 +129,8 @@ def in_place(function: Function) -> Function:
 def inner(function: Function) -> Function:
     """A part of a `compiled` function, which must have checked the indices that it passes.
 
-    It compiles faster for having no way in from Python. Called from Python, it runs as Python.
+    Only a constant index may be negative. It compiles faster for having no way in from Python.
+    Called from Python, it runs as Python.
     """
     return cast(Function, _Inner(function))
 

@@ -14,6 +14,7 @@ from numba.core import ir
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import CompilerBase, DefaultPassBuilder
 from numba.core.compiler_machinery import AnalysisPass, register_pass
+from numba.core.ir_utils import get_definition, guard
 from numba.core.registry import CPUDispatcher
 from numba.core.runtime.context import NRTContext
 from numba.core.typed_passes import IRLegalization
@@ -66,6 +67,8 @@ class _InnerCompiler(CompilerBase):
 def _passes(state: Any) -> Any:
     passes = DefaultPassBuilder.define_nopython_pipeline(state)
     passes.add_pass_after(_SkipReferenceCounts, IRLegalization)
+    if not state.flags.boundscheck:
+        passes.add_pass_after(_UnsignedIndices, IRLegalization)
     passes.finalize()
     return passes
 
@@ -88,6 +91,42 @@ class _LinkOnlyLibrary(JITCodeLibrary):
 
     def _finalize_final_module(self) -> None:
         self._finalized = True
+
+
+@register_pass(mutates_CFG=False, analysis_only=True)
+class _UnsignedIndices(AnalysisPass):
+    """Take every computed index to be 0 or more, as Cython's `wraparound=False` does.
+
+    Allowing for a negative one more than doubles the instructions of an array access.
+    """
+
+    _name = "unsigned_indices"
+
+    def __init__(self) -> None:
+        super().__init__()
+
+    def run_pass(self, state: Any) -> bool:
+        for access, signature in list(state.calltypes.items()):
+            computed = isinstance(access, ir.SetItem) or getattr(access, "op", "") == "getitem"
+            if computed and isinstance(signature.args[0], types.Array):
+                array, index, *value = signature.args
+                del state.calltypes[access]
+                index = _unsigned(index, access.index, state)
+                state.calltypes[access] = signature.replace(args=(array, index, *value))
+        return False
+
+
+def _unsigned(kind: Any, index: Any, state: Any) -> Any:
+    """The unsigned type for an index or a tuple of them. A negative constant keeps its type."""
+    if isinstance(kind, types.Integer):
+        constant = getattr(state.typemap[index.name], "literal_value", 0)
+        return kind if constant < 0 else types.uintp
+    if isinstance(kind, types.BaseTuple):
+        built = guard(get_definition, state.func_ir, index)
+        if getattr(built, "op", "") == "build_tuple":
+            pairs = zip(kind, built.items, strict=True)
+            return types.BaseTuple.from_types([_unsigned(*pair, state) for pair in pairs])
+    return kind
 
 
 @register_pass(mutates_CFG=False, analysis_only=True)

@@ -1,8 +1,12 @@
-"""Skipping reference counts must neither free an array early nor leak one."""
+"""The shortcuts in compiling must not free an array early, leak one, or misread an index."""
 
 import os
 import subprocess
 import sys
+
+import numpy as np
+
+from halolib.batching.jit_compiler import entry_njit
 
 PROGRAM = """
 from typing import NamedTuple
@@ -58,3 +62,17 @@ def test_arrays_live_as_long_as_they_are_used_and_a_literal_compiles_nothing_mor
     env = os.environ | {"NUMBA_NRT_STATS": "1", "NUMBA_DISABLE_JIT": "0"}
     output = subprocess.check_output([sys.executable, "-c", PROGRAM], env=env, text=True)
     assert output.split() == ["3.0", "6.0", "1.0", "2.0", "0", "1"]
+
+
+def test_a_negative_constant_index_still_counts_from_the_end():
+    def last_values(grid, row):
+        end = -1
+        grid[row, -1] += 100
+        return grid[row, -1], grid[-1, row], grid[row][-1], grid[row][end], grid[row, -row:][0]
+
+    expected = last_values(np.arange(12).reshape(3, 4), 1)
+    assert entry_njit(last_values)(np.arange(12).reshape(3, 4), 1) == expected
+
+
+def test_a_checked_function_takes_any_negative_index():
+    assert entry_njit(lambda values, i: values[i], boundscheck=True)(np.arange(4), -1) == 3

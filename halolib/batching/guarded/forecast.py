@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from halolib.batching.guarded.inputs import check_rows
+from halolib.batching.guarded.inputs import checked_rows
 from halolib.batching.guarded.ledger import HORIZONS, Ledger
 from halolib.batching.guarded.params import Bools, Params, decode_ms
 from halolib.batching.guarded.reply_lengths import (
@@ -31,6 +31,7 @@ _AHEAD = 32 * 2 ** (np.arange(HORIZONS + 1) / 4)  # tokens from now, at each hor
 _KV, _TIME = range(2)  # the first index of `Ledger.forecast`; 1.0 is all that the server has
 _MEAN, _VARIANCE = range(2)  # its second; the last column of the means holds the worst case
 _DEVIATIONS = 1.5  # above the mean; eviction covers a small excess unseen
+_VARIANCES = _DEVIATIONS**2
 _NEGLIGIBLE = 0.002  # a reply is left out from the horizon that it is this likely to reach
 _UNLIKELY = 0.05  # a request is not held back for a horizon that it is this likely to reach
 _SMALL = 0.04  # of the server, divided among the services
@@ -70,7 +71,7 @@ def make_forecast(
     running: Ints,
 ) -> int:
     """Update `life`, and fill in `outlook`, `ledger.forecast` and `running`. Return its length."""
-    check_rows(table, rows, params, 0.0)
+    rows = checked_rows(table, rows, params, 0.0)
     learn(life, table, steps)
     fill_survival(life, outlook.survival, outlook.longest)
     started, count, shared_pages = np.empty(len(rows), np.int64), 0, params.pool_pages - free_pages
@@ -133,9 +134,7 @@ def add_to_forecast(
             forecast[kind, _VARIANCE, j] += (not certain) * mean * (1 - chance) * needs[kind]
             if matters and forecast[kind, _MEAN, HORIZONS] > 1:
                 spare = 1 - _LEFT_FREE[j] * (not certain) - forecast[kind, _MEAN, j]
-                fits &= (
-                    spare >= 0 and spare * spare >= _DEVIATIONS**2 * forecast[kind, _VARIANCE, j]
-                )
+                fits &= spare >= 0 and spare * spare >= _VARIANCES * forecast[kind, _VARIANCE, j]
     return fits
 
 

@@ -8,7 +8,7 @@ one.
 import numpy as np
 
 from halolib.batching.guarded.first_tokens import promised_prompts, set_prefill_quota
-from halolib.batching.guarded.inputs import check_rows, split_checked_rows
+from halolib.batching.guarded.inputs import checked_rows, split_checked_rows
 from halolib.batching.guarded.ledger import Ledger
 from halolib.batching.guarded.params import ROUNDING_MS, Params
 from halolib.batching.guarded.safety import demand_at, fallback, is_safe
@@ -22,7 +22,7 @@ def should_switch_frame(
     table: Table, rows: Ints, ledger: Ledger, current: Params, other: Params, now_ms: float
 ) -> bool:
     """Whether Safe holds for the other frame, at a utilization no higher than the current one's."""
-    check_rows(table, rows, current, now_ms)
+    rows = checked_rows(table, rows, current, now_ms)
     decoding, prefilling, _ = split_checked_rows(table, rows)
     for row in decoding:
         if ledger.promised[row] and table.deadline_ms[row] + ROUNDING_MS < now_ms + other.frame_ms:

@@ -12,7 +12,7 @@ from halolib.batching.guarded.decodes import (
 )
 from halolib.batching.guarded.first_tokens import promised_prompts
 from halolib.batching.guarded.forecast import Outlook
-from halolib.batching.guarded.inputs import check_rows, split_checked_rows
+from halolib.batching.guarded.inputs import checked_rows, split_checked_rows
 from halolib.batching.guarded.ledger import Ledger, decay_recent
 from halolib.batching.guarded.params import Params, total
 from halolib.batching.guarded.preemption import rotate
@@ -62,7 +62,7 @@ def plan_step(
     many renewals failed and promises were withdrawn; and whether the server is overloaded.
     """
     now_ms, planned_ms, overloaded_ms = times_ms
-    check_rows(table, rows, params, now_ms)
+    rows = checked_rows(table, rows, params, now_ms)
     decay_recent(ledger, now_ms - planned_ms)
     counts, evicted = np.zeros(len(table.service), np.int64), np.empty(0, np.int64)
     failures, refused, promises, overloaded = 0, 0, 0, False
