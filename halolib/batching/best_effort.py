@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from halolib.batching.admission import within_kv
-from halolib.batching.cost import CostModel, predict_ms
+from halolib.batching.cost import PackedCost, predict_ms
 from halolib.batching.guarded.params import LONGEST_STEP_MS, period_to_protect_ms
 from halolib.batching.policy import Plan
 from halolib.batching.selection import fill_room
@@ -33,7 +33,7 @@ class _Offer(NamedTuple):
 
 
 def with_best_effort(
-    plan: Plan, view: View, rows: Ints, bound: CostModel | None, free_slots: int | None = None
+    plan: Plan, view: View, rows: Ints, bound: PackedCost | None, free_slots: int | None = None
 ) -> Plan:
     """Add the best-effort `rows` to a plan for `view.rows`, or evict those that are in its way.
 
@@ -67,7 +67,7 @@ def with_best_effort(
     return _in_time(plan, offer, bound)
 
 
-def _in_time(plan: Plan, offer: _Offer, bound: CostModel) -> Plan:
+def _in_time(plan: Plan, offer: _Offer, bound: PackedCost) -> Plan:
     view = offer.view
     if plan.expected_ms and len(plan.rows):  # The policy may take the device to be slower.
         own_ms = predict_ms(bound, view.table.computed_tokens[plan.rows], plan.counts)

@@ -2,9 +2,7 @@
 
 from typing import NamedTuple
 
-import numpy as np
-
-from halolib.batching.cost import CostModel, predict_ms
+from halolib.batching.cost import CostModel
 from halolib.batching.policy import Observation
 
 _MEMORY = 0.97  # what a step's weight is multiplied by at each later step
@@ -23,8 +21,7 @@ class Correction(NamedTuple):
 
     def after(self, cost: CostModel, step: Observation) -> "Correction":
         """The correction once this step has been seen. `cost` is the model as it was fitted."""
-        starts = np.ascontiguousarray(step.starts, np.int64)
-        predicted_ms = predict_ms(cost, starts, np.ascontiguousarray(step.counts, np.int64))
+        predicted_ms = cost.step_ms(step.starts, step.counts)
         return self.learn(predicted_ms, step.ended_ms - step.started_ms)
 
     def learn(self, predicted_ms: float, observed_ms: float) -> "Correction":

@@ -1,6 +1,8 @@
 """The cost model, which predicts how long a step takes."""
 
-from typing import NamedTuple
+import math
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -8,14 +10,21 @@ from numpy.typing import ArrayLike, NDArray
 from halolib.batching.jit import compiled
 from halolib.errors import HaloError
 
+TIME_TERMS = ("floor_ms", "fixed_ms", "token_ms", "context_ms", "pair_ms", "sample_ms", "filter_ms")
+
 
 class CostModel(NamedTuple):
-    """A step's milliseconds, as a function of what it holds. Every field is a float.
+    """A step's milliseconds, as a function of what it holds.
 
         step = max(floor, fixed + token * tokens) + context * sum(decode contexts)
                                                   + pair * sum(chunk * (done + chunk / 2))
+                                                  + sample * rows
 
     A row with one token in the step is a decode, and its context includes that token.
+
+    A GPU's time rises in stairs. If `stairs` are given, they take the place of the first term,
+    which is then only their trend. And the query-key pairs are rounded up twice: each chunk to
+    whole tiles, and their sum to whole waves of the chunk that is deepest in its prompt.
     """
 
     floor_ms: float  # reading the weights once
@@ -23,44 +32,136 @@ class CostModel(NamedTuple):
     token_ms: float
     context_ms: float  # reading one cached token, for a decode
     pair_ms: float  # one query against one key, in a prefill chunk
+    sample_ms: float = 0.0  # one row's logits, and sampling from them
+    filter_ms: float = 0.0  # what top-k and top-p add to that; only `bound` counts it
+    tile_tokens: int = 1  # the tokens of a chunk that one attention program takes
+    wave_tokens: int = 0  # the tokens of all the tiles that run at once; 0 for no rounding
+    stairs: tuple[tuple[int, float], ...] = ()  # (up to this many tokens, milliseconds), rising
+    jitter: float = 0.0  # the share by which a step may be slower as the device's clock varies
 
     def step_ms(self, starts: ArrayLike, counts: ArrayLike) -> float:
         """The time of a step whose row `i` computes `counts[i]` tokens from position `starts[i]`.
 
         >>> CostModel(6.0, 2.0, 0.5, 0.25, 0.0).step_ms(starts=[99, 0], counts=[1, 19])
         37.0
+        >>> CostModel(6.0, 2.0, 0.5, 0.25, 0.0, stairs=((16, 9.0), (32, 16.0))).step_ms([0], [17])
+        16.0
         """
         positions, tokens = np.array(starts, np.int64), np.array(counts, np.int64)
         if positions.ndim != 1 or positions.shape != tokens.shape:
             raise HaloError("step_ms: give one start and one count for each row")
-        return predict_ms(self.scaled(1.0), positions, tokens)
+        return predict_ms(packed(self), positions, tokens)
 
     def scaled(self, factor: float) -> "CostModel":
         """The model of a device that takes `factor` times as long."""
-        floor_ms, fixed_ms, token_ms, context_ms, pair_ms = self
         by = float(factor)
-        return CostModel(floor_ms * by, fixed_ms * by, token_ms * by, context_ms * by, pair_ms * by)
+        terms = {name: getattr(self, name) * by for name in TIME_TERMS}
+        return self._replace(**terms, stairs=tuple((size, ms * by) for size, ms in self.stairs))
+
+    def bound(self) -> "CostModel":
+        """The model of the slowest steps: on a slow clock, with top-k and top-p in every row."""
+        slowest = self._replace(sample_ms=self.sample_ms + self.filter_ms, filter_ms=0, jitter=0)
+        return slowest.scaled(1 + self.jitter)
+
+
+def cost_fault(cost: CostModel) -> str | None:
+    """Why this cost model cannot be used, if so."""
+    sizes, times_ms = zip((0, 0.0), *cost.stairs, strict=True)
+    terms = *(getattr(cost, name) for name in TIME_TERMS), cost.jitter, cost.wave_tokens, *times_ms
+    if not all(0 <= term < math.inf for term in terms):
+        return "every term of a cost model must be finite, 0 or more"
+    if cost.tile_tokens < 1:
+        return "a cost model's tile_tokens must be 1 or more"
+    if (np.diff(sizes) <= 0).any() or (np.diff(times_ms) < 0).any():
+        return "each of a cost model's stairs must have more tokens than the last, and no less time"
+    return None
+
+
+class PackedCost(NamedTuple):
+    """A `CostModel` in the form that compiled code takes."""
+
+    floor_ms: float
+    fixed_ms: float
+    token_ms: float
+    context_ms: float
+    pair_ms: float
+    sample_ms: float
+    # A straight line that is nowhere below `dense_ms`, for sums that must hold for any step.
+    overhead_ms: float
+    slope_ms: float
+    tile_tokens: int
+    wave_tokens: int
+    stairs_ms: NDArray[np.float64]  # by a step's tokens; empty if there are no stairs
+
+    def scaled(self, factor: float) -> "PackedCost":
+        times_ms = [ms * float(factor) for ms in self[:8]]
+        fields: list[Any] = [*times_ms, self.tile_tokens, self.wave_tokens, self.stairs_ms * factor]
+        return PackedCost(*fields)
+
+
+@lru_cache(maxsize=16)
+def packed(cost: CostModel) -> PackedCost:
+    line_ms, stairs_ms = (max(cost.floor_ms, cost.fixed_ms), cost.token_ms), np.empty(0)
+    if cost.stairs:
+        sizes, times_ms = map(np.array, zip(*cost.stairs, strict=True))
+        stairs_ms = np.repeat(times_ms.astype(np.float64), np.diff(sizes, prepend=-1))
+        line_ms = _line_above(stairs_ms)
+    terms_ms = map(float, (*cost[:6], *line_ms))
+    fields: list[Any] = [*terms_ms, int(cost.tile_tokens), int(cost.wave_tokens), stairs_ms]
+    return PackedCost(*fields)
+
+
+@lru_cache(maxsize=16)
+def packed_bound(cost: CostModel) -> PackedCost:
+    return packed(cost.bound())
+
+
+def _line_above(stairs_ms: NDArray[np.float64]) -> tuple[float, float]:
+    """Of the lines above all stairs, the lowest at a quarter of the largest step."""
+    tokens, overheads_ms = np.arange(1, len(stairs_ms)), np.unique(stairs_ms)
+    slopes_ms = np.array([((stairs_ms[1:] - ms) / tokens).max() for ms in overheads_ms])
+    best = np.argmin(overheads_ms + slopes_ms * len(tokens) / 4)
+    return float(overheads_ms[best]), float(slopes_ms[best])
 
 
 @compiled
-def predict_ms(cost: CostModel, starts: NDArray[np.int64], counts: NDArray[np.int64]) -> float:
+def predict_ms(cost: PackedCost, starts: NDArray[np.int64], counts: NDArray[np.int64]) -> float:
     """`CostModel.step_ms`, for compiled code."""
-    tokens, reading_ms = 0, 0.0
+    tokens, rows_ms, pairs, deepest = 0, 0.0, 0.0, 0.0
     for i in range(len(counts)):
         tokens += counts[i]
-        reading_ms += attention_ms(cost, starts[i], counts[i])
-    return dense_ms(cost, tokens) + reading_ms
+        rows_ms += row_ms(cost, starts[i], counts[i])
+        if counts[i] > 1:
+            pairs += chunk_pairs(cost, starts[i], counts[i])
+            deepest = max(deepest, starts[i] + counts[i] / 2)
+    return dense_ms(cost, tokens) + rows_ms + last_wave_ms(cost, pairs, deepest)
 
 
 @compiled
-def dense_ms(cost: CostModel, tokens: int) -> float:
+def dense_ms(cost: PackedCost, tokens: int) -> float:
     """The part of a step that depends only on how many tokens it holds."""
-    return max(cost.floor_ms, cost.fixed_ms + cost.token_ms * tokens)
+    last = len(cost.stairs_ms) - 1
+    if last < 0:
+        return max(cost.floor_ms, cost.fixed_ms + cost.token_ms * tokens)
+    return float(cost.stairs_ms[min(max(tokens, 0), last)]) + cost.slope_ms * max(tokens - last, 0)
 
 
 @compiled
-def attention_ms(cost: CostModel, start: int, count: int) -> float:
-    """The part of a step that one row spends on its own context."""
+def row_ms(cost: PackedCost, start: int, count: int) -> float:
+    """The part of a step that one row spends on its own context, and on sampling."""
     if count == 1:
-        return cost.context_ms * (start + 1)
-    return cost.pair_ms * count * (start + count / 2)
+        return cost.context_ms * (start + 1) + cost.sample_ms
+    return cost.pair_ms * chunk_pairs(cost, start, count) + cost.sample_ms
+
+
+@compiled
+def chunk_pairs(cost: PackedCost, start: int, count: int) -> float:
+    """A chunk's query-key pairs, with its last tile filled up."""
+    return (count + -count % cost.tile_tokens) * (start + count / 2)
+
+
+@compiled
+def last_wave_ms(cost: PackedCost, pairs: float, deepest: float) -> float:
+    """The time for which part of the device idles in the last wave of prefill attention."""
+    wave = cost.wave_tokens * deepest
+    return cost.pair_ms * (math.ceil(pairs / wave) * wave - pairs) if wave else 0.0

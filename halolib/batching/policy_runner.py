@@ -6,6 +6,7 @@ import numpy as np
 
 from halolib.batching.best_effort import with_best_effort
 from halolib.batching.correction import Correction
+from halolib.batching.cost import PackedCost, packed_bound
 from halolib.batching.guarded.params import SAFETY
 from halolib.batching.plan_check import UNCOUNTED_PAGES, checked
 from halolib.batching.policy import EMPTY_PLAN, NO_ROWS, Observation, Plan, Policy
@@ -22,7 +23,7 @@ class PolicyRunner:
         self._rows, self._check_pages = rows, check_pages
         self._correction = Correction()  # for best-effort work; a policy keeps its own
         if any(map(setup.is_best_effort, range(len(setup.slos)))):  # Compile it now.
-            with_best_effort(EMPTY_PLAN, View.empty(setup), NO_ROWS, setup.cost)
+            with_best_effort(EMPTY_PLAN, View.empty(setup), NO_ROWS, self._bound())
 
     def plan(self, view: View, best_effort_pages: int | None, free_slots: int | None) -> Plan:
         """Plan the requests that have an SLO, and give the others what is left of the step."""
@@ -35,14 +36,12 @@ class PolicyRunner:
             best_effort_pages = int(own_pages.clip(0).sum())
         free_pages = view.free_pages + best_effort_pages
         plan = self._plan_within(view._replace(free_pages=free_pages), free_slots)
-        cost = self.setup.cost
-        bound = cost.scaled(SAFETY * self._correction.scale) if cost else None
-        return with_best_effort(plan, view, others, bound, free_slots)
+        return with_best_effort(plan, view, others, self._bound(), free_slots)
 
     def observe(self, table: Table, step: Observation) -> None:
         self.state = self.policy.observe(self.state, table, step)
         if self._rows.best_effort_rows and (cost := self.setup.cost):
-            self._correction = self._correction.after(cost.scaled(1.0), step)
+            self._correction = self._correction.after(cost, step)
 
     def reconfigure(self, setup: Setup) -> None:
         try:
@@ -58,6 +57,10 @@ class PolicyRunner:
 
     def error(self, cause: str) -> HaloError:
         return HaloError(f'policy "{self.policy.name}": {cause}')
+
+    def _bound(self) -> PackedCost | None:
+        cost = self.setup.cost
+        return packed_bound(cost).scaled(SAFETY * self._correction.scale) if cost else None
 
     def _plan_within(self, view: View, free_slots: int | None) -> Plan:
         """Replan if more requests start than there are free slots, or the step would be wasted."""

@@ -8,7 +8,7 @@ from attrs import field, frozen
 from numpy.typing import NDArray
 
 from halolib.batching.columns import FLOAT, INT, is_packed, packed_column
-from halolib.batching.cost import CostModel
+from halolib.batching.cost import CostModel, cost_fault
 from halolib.batching.jit import compiled
 from halolib.batching.limits import Limits
 from halolib.errors import HaloError
@@ -135,9 +135,9 @@ class Setup:
                 f'policy "{policy_name}" plans in milliseconds, and has no cost model; '
                 "pass cost=CostModel(...)"
             )
-        if not all(0 <= term < np.inf for term in self.cost):
-            raise HaloError(f"every term of a cost model must be finite, 0 or more: {self.cost}")
-        return self.cost.scaled(1.0)
+        if fault := cost_fault(self.cost):
+            raise HaloError(f"{fault}: {self.cost}")
+        return self.cost
 
 
 class StepBudget(NamedTuple):

@@ -24,7 +24,7 @@ class OnlineCostFit:
     """
 
     def __init__(self, prior: CostModel) -> None:
-        self.cost = self._prior = prior.scaled(1.0)
+        self.cost = self._prior = prior
         self._buckets: dict[tuple[int, ...], deque[Timing]] = {}
         self._steps_to_fit = _REFIT_STEPS
         self._fitting: Iterator[None] = iter(())

@@ -3,6 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from halolib.architectures.shapes import ModelShape
 from halolib.batching.jit import unchecked
 
 Ints = NDArray[np.int32]
@@ -26,6 +27,12 @@ def extra_pieces(kv_heads: int) -> int:
 
 def tile_tokens(heads: int, kv_heads: int) -> int:
     return TILE_QUERIES // (heads // kv_heads)
+
+
+def tile_and_wave(shape: ModelShape, sms: int) -> list[int]:
+    """The tokens of a prefill tile, and of a wave: an SM runs one tile of one KV head at a time."""
+    tile = tile_tokens(shape.heads, shape.kv_heads)
+    return [tile, tile * max(sms // shape.kv_heads, 1)]
 
 
 @unchecked

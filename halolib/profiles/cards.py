@@ -5,10 +5,11 @@ docs/profiles.md gives the source of each figure, and benchmarks/card_scaling.py
 
 from typing import NamedTuple
 
+import numpy as np
 from attrs import evolve
 
-from halolib.batching import CostModel
 from halolib.profiles.profile import DTYPE_BYTES, Profile
+from halolib.profiles.scaling import with_terms
 
 
 class Card(NamedTuple):
@@ -34,19 +35,13 @@ def scale_to_card(profile: Profile, measured_on: Card, card: Card) -> Profile:
     of the difference in memory goes to the KV pool.
     """
     reading, computing = measured_on.gb_per_s / card.gb_per_s, measured_on.tflops / card.tflops
-    cost = profile.cost
+    cost, by_term = profile.cost, [reading, reading, computing, reading, computing, computing]
     token_bytes = profile.shape.kv_values_per_token * DTYPE_BYTES[profile.dtype]
     more_tokens = int((card.memory_gib - measured_on.memory_gib) * 2**30 // token_bytes)
     return evolve(
         profile,
         card=card.name,
-        cost=CostModel(
-            floor_ms=cost.floor_ms * reading,
-            fixed_ms=cost.fixed_ms * reading,
-            token_ms=cost.token_ms * computing,
-            context_ms=cost.context_ms * reading,
-            pair_ms=cost.pair_ms * computing,
-        ),
+        cost=with_terms(cost, *(np.array(cost[:6]) * by_term).tolist()),
         kv_tokens=profile.kv_tokens + more_tokens,
         estimated=True,
         source=f"Not measured: scaled from {profile.card} by this card's {card.gb_per_s:,g} GB/s, "

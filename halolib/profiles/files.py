@@ -10,6 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, WrapVa
 
 from halolib.architectures.shapes import NAMED_SHAPES, ModelShape, RopeScaling
 from halolib.batching import CostModel
+from halolib.batching.cost import cost_fault
 from halolib.errors import HaloError
 from halolib.profiles.adapters import Adapters, Coverage
 from halolib.profiles.cards import ESTIMATED_CARDS, H100, scale_to_card
@@ -18,12 +19,13 @@ from halolib.sources.settings import read_settings
 from halolib.system.schema import json_object, validate
 from halolib.system.store import write_json
 
-_FORMAT, _VERSION = "halolib-profile", 1
+_FORMAT, _VERSION = "halolib-profile", 2
 _BUILT_IN = dict(sorted((path.stem, path) for path in Path(__file__).parent.glob("*.json")))
 _SHAPE_SIZES = ("hidden", "layers", "heads", "kv_heads", "head_dim", "ffn", "vocab", "max_context")
 _ENGINE_SIZES = ("kv_tokens", "rows", "page_tokens", "step_tokens", "step_rows")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")  # would corrupt a terminal's output
 _INT32_MAX = 2**31 - 1  # the engine counts in int32
+_MOST_STAIRS, _MOST_STAIR_TOKENS = 1024, 1 << 17
 
 
 def load_profile(hardware: str | Path) -> Profile:
@@ -52,7 +54,8 @@ def save_profile(profile: Profile, path: str | Path) -> None:
 def profile_document(profile: Profile) -> dict[str, Any]:
     names = {shape: name for name, shape in NAMED_SHAPES.items()}
     sizes = asdict(profile.shape) | {"biased": sorted(profile.shape.biased)}
-    nested = {"shape": names.get(profile.shape, sizes), "cost": profile.cost._asdict()}
+    cost = profile.cost._asdict() | {"stairs": [list(stair) for stair in profile.cost.stairs]}
+    nested = {"shape": names.get(profile.shape, sizes), "cost": cost}
     if adapters := profile.adapters:
         ranks, coverage = list(adapters.ranks), adapters.coverage._asdict()
         nested["adapters"] = asdict(adapters) | {"ranks": ranks, "coverage": coverage}
@@ -71,6 +74,8 @@ def _read_profile(path: Path) -> Profile:
     profile = validate(_PROFILE, file.values, where=f"{path}: ")
     if not (profile.cost.floor_ms or profile.cost.fixed_ms or profile.cost.token_ms):
         raise file.error("floor_ms, fixed_ms and token_ms are all 0, but a step takes some time")
+    if fault := cost_fault(profile.cost):
+        raise file.error(fault)
     return profile
 
 
@@ -111,6 +116,19 @@ _SHAPE = json_object(
     biased=(Annotated[list[str], AfterValidator(frozenset)], frozenset()),
     **dict.fromkeys(("qk_norm", "tied_head"), (bool, False)),
 )
+_STAIR = Annotated[
+    tuple[Annotated[_Size, Field(le=_MOST_STAIR_TOKENS)], Annotated[_Milliseconds, Field(gt=0)]],
+    Field(strict=False),
+]
+_COST = json_object(  # Version 1 has only the terms that have no default.
+    CostModel,
+    **dict.fromkeys(CostModel._fields[:5], _Milliseconds),
+    **dict.fromkeys(("sample_ms", "filter_ms"), (_Milliseconds, 0.0)),
+    tile_tokens=(_Size, 1),
+    wave_tokens=(_Count, 0),
+    stairs=(Annotated[list[_STAIR], Field(max_length=_MOST_STAIRS), AfterValidator(tuple)], ()),
+    jitter=(_Share, 0.0),
+)
 _COVERAGE = json_object(Coverage, **dict.fromkeys(Coverage._fields, _Share))
 _ADAPTERS = json_object(Adapters, ranks=list[_Size], spare_ranks=_Count, coverage=_COVERAGE)
 _PROFILE: TypeAdapter[Profile] = TypeAdapter(
@@ -118,7 +136,7 @@ _PROFILE: TypeAdapter[Profile] = TypeAdapter(
         Profile,
         **dict.fromkeys(("card", "source", "strategy"), Annotated[str, AfterValidator(_one_line)]),
         shape=Annotated[_SHAPE, WrapValidator(_name_or_sizes)],
-        cost=json_object(CostModel, **dict.fromkeys(CostModel._fields, _Milliseconds)),
+        cost=_COST,
         dtype=Literal[tuple(DTYPE_BYTES)],
         gpus=_Count,
         adapters=(_ADAPTERS | None, None),

@@ -12,7 +12,6 @@ from halolib.batching.table import Floats
 _LEAN = 3.0  # the penalty on underestimates, which make tokens late; overestimates waste time
 _SMALL_ERROR = 0.01  # relative errors below this are squared, which keeps the reweighting stable
 _ROUNDS = 12
-_NOISE_MARGIN = 1.05  # a smaller ratio between two GPU steps may be noise
 
 
 class Timing(NamedTuple):
@@ -23,45 +22,33 @@ class Timing(NamedTuple):
     step_ms: float
 
 
-def fit_cost(
-    timings: Sequence[Timing], context_ms: float | None = None, lean: float = _LEAN
-) -> CostModel:
-    """Fit the non-negative model with the least absolute relative error.
-
-    Predicting too little costs `lean` times as much as too much. If `context_ms` is given, the
-    other terms are fitted around it.
-    """
-    return min(trial_fits(timings, context_ms, lean), key=lambda trial: trial[0])[1]
+def fit_cost(timings: Sequence[Timing]) -> CostModel:
+    """Fit the first five terms, none negative, with the least absolute relative error."""
+    return min(trial_fits(timings))[1]
 
 
-def context_slope(near: Timing, far: Timing) -> float | None:
-    """Estimate `context_ms` from the same decodes at two contexts; None if the gap may be noise.
-
-    A free fit may misuse this term to follow the device's curve over tokens, since steps with more
-    decodes have more of both. The gap between two steps of equal tokens has no such bias.
-    """
-    more_context = step_sizes(far)[1] - step_sizes(near)[1]
-    if more_context <= 0 or far.step_ms < _NOISE_MARGIN * near.step_ms:
-        return None
-    return float((far.step_ms - near.step_ms) / more_context)
+def fit_trend(stairs: Sequence[tuple[int, float]]) -> CostModel:
+    """Fit the three terms that depend only on a step's tokens, through the middle of each stair."""
+    tops, step_ms = np.array(stairs, np.float64).T
+    sizes = np.zeros((len(tops), 3))
+    sizes[:, 0] = tops - (np.diff(tops, prepend=0) - 1) / 2
+    return min(_trial_fits(sizes, step_ms, lean=1.0))[1]
 
 
-def trial_fits(
-    timings: Sequence[Timing], context_ms: float | None = None, lean: float = _LEAN
-) -> Iterator[tuple[float, CostModel]]:
-    """Yield the candidate models of `fit_cost`, each with its error.
+def trial_fits(timings: Sequence[Timing]) -> Iterator[tuple[float, CostModel]]:
+    """Yield the candidate models of `fit_cost`, each with its error."""
+    sizes = np.array([step_sizes(timing) for timing in timings])
+    return _trial_fits(sizes, np.array([timing.step_ms for timing in timings]), _LEAN)
 
-    The model is linear once it is known which steps lie on the floor, so each knee is tried.
-    """
-    tokens, contexts, pairs = np.array([step_sizes(timing) for timing in timings]).T
-    step_ms = np.array([timing.step_ms for timing in timings])
-    known = np.array([0.0, 0.0, 0.0, context_ms or 0.0, 0.0])
+
+def _trial_fits(sizes: Floats, step_ms: Floats, lean: float) -> Iterator[tuple[float, CostModel]]:
+    """The model is linear once it is known which steps lie on the floor, so each knee is tried."""
+    tokens, contexts, pairs = sizes.T
 
     def fit_with(knee: float) -> Floats:
         sloped = tokens > knee
         columns = np.stack([~sloped, sloped, sloped * tokens, contexts, pairs], axis=1)
-        columns /= step_ms[:, None]
-        return known + _least_error(columns * (known == 0), 1 - columns @ known, lean)
+        return _least_error(columns / step_ms[:, None], np.ones(len(step_ms)), lean)
 
     def loss(terms: Floats) -> float:
         floor, fixed, token, context, pair = terms

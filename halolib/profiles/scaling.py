@@ -8,6 +8,7 @@ from attrs import evolve
 from halolib.architectures.shapes import PROJECTIONS, ModelShape
 from halolib.architectures.shards import Shard
 from halolib.batching import CostModel
+from halolib.batching.table import Floats
 from halolib.errors import HaloError
 from halolib.profiles.adapters import Adapters
 from halolib.profiles.interconnect import all_reduce_cost, link_of
@@ -28,13 +29,16 @@ class _Demands(NamedTuple):
     kv_bytes: int  # of one token
     token_work: float
     pair_work: int
+    head_work: int  # of one row's logits
+    heads: int
+    kv_heads: int
     all_reduces: CostModel
 
     @property
     def by_term(self) -> np.ndarray:
-        """The quantity to which each term of a `CostModel` is proportional."""
-        read_bytes = self.read_bytes
-        return np.array([read_bytes, read_bytes, self.token_work, self.kv_bytes, self.pair_work])
+        """The quantity to which each term is proportional, of a `CostModel`'s first six."""
+        read_bytes, works = self.read_bytes, (self.pair_work, self.head_work)
+        return np.array([read_bytes, read_bytes, self.token_work, self.kv_bytes, *works])
 
 
 def _demands(profile: Profile) -> _Demands:
@@ -53,6 +57,9 @@ def _demands(profile: Profile) -> _Demands:
         kv_bytes=shape.kv_values_per_token * width,
         token_work=(layers + lora_work) * slowdown,
         pair_work=2 * shape.layers * shape.heads * shape.head_dim * slowdown,
+        head_work=shape.vocab * shape.hidden * slowdown,
+        heads=shape.heads,
+        kv_heads=shape.kv_heads,
         all_reduces=all_reduce_cost(link_of(profile.card), shape, width, ranks),
     )
 
@@ -133,6 +140,24 @@ def _size(size_bytes: int) -> str:
 
 
 def _scale_cost(cost: CostModel, old: _Demands, new: _Demands) -> CostModel:
-    terms = np.array(cost)
-    compute = np.maximum(terms - old.all_reduces, _MIN_COMPUTE * terms)
-    return CostModel(*(compute * new.by_term / old.by_term + new.all_reduces).tolist())
+    terms, before, after = np.array([cost[:6], old.all_reduces[:6], new.all_reduces[:6]])
+    compute = np.maximum(terms - before, _MIN_COMPUTE * terms)
+    scaled = with_terms(cost, *(compute * new.by_term / old.by_term + after).tolist())
+    if not cost.wave_tokens:
+        return scaled
+    # A tile holds a fixed number of queries of one KV head, and a wave a fixed number of tiles.
+    tile = max(cost.tile_tokens * old.heads * new.kv_heads // (old.kv_heads * new.heads), 1)
+    tiles = max(cost.wave_tokens // cost.tile_tokens * old.kv_heads // new.kv_heads, 1)
+    return scaled._replace(tile_tokens=tile, wave_tokens=tile * tiles)
+
+
+def with_terms(cost: CostModel, *terms: float) -> CostModel:
+    """Replace a model's first six terms. Its stairs rise or fall as their trend does."""
+    new = CostModel._make((*terms, *cost[6:]))
+    sizes, times_ms = np.array(cost.stairs).reshape(-1, 2).T
+
+    def trend_ms(model: CostModel) -> Floats:
+        return np.maximum(model.floor_ms, model.fixed_ms + model.token_ms * sizes)
+
+    times_ms = np.maximum.accumulate(times_ms * trend_ms(new) / trend_ms(cost))
+    return new._replace(stairs=tuple(zip(map(int, sizes), times_ms.tolist(), strict=True)))

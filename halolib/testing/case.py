@@ -8,6 +8,7 @@ from typing import NamedTuple
 from attrs import field, frozen
 
 from halolib.batching import CostModel, Limits
+from halolib.batching.cost import cost_fault
 from halolib.batching.table import Reserve
 from halolib.errors import HaloError
 from halolib.slack import SLO, Pacing
@@ -61,8 +62,8 @@ class Case:
     def __attrs_post_init__(self) -> None:
         if not self.slos:
             raise HaloError("Case: give at least one SLO")
-        if not all(0 <= term < math.inf for term in self.cost):
-            raise HaloError(f"Case: every term of cost must be finite, 0 or more: {self.cost}")
+        if fault := cost_fault(self.cost):
+            raise HaloError(f"Case: {fault}: {self.cost}")
         if not (self.noise and all(0 < factor < math.inf for factor in self.noise)):
             raise HaloError(f"Case: noise must be positive, finite factors, not {self.noise}")
         if self.reserve not in ("full", "rolling"):

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from halolib.batching.cost import packed_bound
 from halolib.testing.case import Arrival, Case
 from halolib.testing.checks import ROUNDING_MS
 from halolib.testing.runs import CheckFailed, Run
@@ -58,20 +59,21 @@ def _check_answered(run: Run, i: int) -> None:
 
 def _answered_within_ms(case: Case, requests: Sequence[Arrival]) -> float:
     """A bound on the time to prefill these in small chunks; infinity unless capacity is ample."""
-    cost, limits, count = case.cost, case.limits, len(requests)
+    cost, limits, count = packed_bound(case.cost), case.limits, len(requests)
     lengths = [case.limit_tokens(request) for request in requests]
     share = 1.0 if count == 1 else 0.5
     if count > share * min(limits.rows, limits.step_rows, limits.step_tokens):
         return math.inf
     if sum(map(case.pages, lengths)) > share * limits.kv_pages:
         return math.inf
-    fixed_ms = max(cost.floor_ms, cost.fixed_ms)
+    rounding = cost.wave_tokens + (cost.tile_tokens - 1) * count
+    fixed_ms = cost.overhead_ms + cost.pair_ms * rounding * max(lengths)
     spare_ms = 0.8 * case.frame_ms / max(1.0, *case.noise) - fixed_ms
-    decodes_ms = cost.token_ms * count + cost.context_ms * sum(lengths)
+    decodes_ms = (cost.slope_ms + cost.sample_ms) * count + cost.context_ms * sum(lengths)
     if decodes_ms >= share * spare_ms:
         return math.inf
     prompts = [request.prompt_tokens for request in requests]
-    token_ms = max(cost.token_ms + cost.pair_ms * max(prompts), ROUNDING_MS)
+    token_ms = max(cost.slope_ms + cost.pair_ms * max(prompts), ROUNDING_MS)
     chunk = min((spare_ms - decodes_ms) // token_ms, limits.step_tokens - count, _SMALL_CHUNK)
     return (sum(prompts) / max(chunk, 1) + count + 2) * case.frame_ms
 

@@ -138,7 +138,12 @@ def cost_models(
     context_ms = (decode_ms - token_ms) / context_tokens
     pair_ms = min(context_ms / 2, 8 * rest_ms / context_tokens**2) * draw(_one_of(0, 0.1, 1))
     floor_ms, fixed_ms = draw(_one_of((0.0, fixed_ms), (0.0, fixed_ms), (fixed_ms, fixed_ms / 4)))
-    return CostModel(*map(_three_digits, (floor_ms, fixed_ms, token_ms, context_ms, pair_ms)))
+    return _rounded(floor_ms, fixed_ms, token_ms, context_ms, pair_ms)
+
+
+def _rounded(*terms: float) -> CostModel:
+    floor_ms, fixed_ms, token_ms, context_ms, pair_ms = map(_three_digits, terms)
+    return CostModel(floor_ms, fixed_ms, token_ms, context_ms, pair_ms)
 
 
 def noises(bound: float = NOISE_BOUND) -> st.SearchStrategy[tuple[float, ...]]:
@@ -216,7 +221,7 @@ def _crowded_cases(
     fixed_ms = usable_ms * draw(_one_of(0.2, 0.02))
     return Case(
         slos=slos,
-        cost=CostModel(*map(_three_digits, (0, fixed_ms, (usable_ms - fixed_ms) / decodes, 0, 0))),
+        cost=_rounded(0, fixed_ms, (usable_ms - fixed_ms) / decodes, 0, 0),
         limits=Limits(
             rows=32, context=64, kv_pages=2048, page_tokens=1, step_tokens=256, step_rows=32
         ),

@@ -16,7 +16,7 @@ from halolib.batching.cost import predict_ms
 from halolib.batching.guarded.step import plan_step
 
 CALLER = """
-from halolib.batching.cost import CostModel, dense_ms
+from halolib.batching.cost import CostModel, dense_ms, packed
 from halolib.batching.jit import {decorator}
 
 @{decorator}
@@ -24,9 +24,9 @@ def call(cost):
     return dense_ms(cost, 1)
 """
 CALL = """
-from halolib.engine.caller import CostModel, call
+from halolib.engine.caller import CostModel, call, packed
 {meanwhile}
-print(call(CostModel(5.0, 1.0, 1.0, 0.0, 0.0)), len(call._dispatcher.stats.cache_hits))
+print(call(packed(CostModel(5, 1, 1, 0, 0))), len(call._dispatcher.stats.cache_hits))
 """
 UPGRADE = """
 from pathlib import Path

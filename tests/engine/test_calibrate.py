@@ -15,6 +15,7 @@ SHAPE = ModelShape(
 )
 SLOW = SLO(ttft_ms=60_000, tbt_ms=10_000)
 SERVICES = [Service("base", slo=SLOW), Service("tuned", RandomAdapter(rank=4), slo=SLOW)]
+AS_GPU = {"gpus": 1, "attention": [8, 16]}
 
 
 @pytest.fixture
@@ -55,7 +56,7 @@ def test_a_cpu_is_measured_at_every_start(runner):
 
 
 def test_a_gpu_is_measured_again_only_when_asked_or_changed(runner):
-    runner.identity |= {"gpus": 1}
+    runner.identity |= AS_GPU
     assert [measures(runner), measures(runner)] == [True, False]
     assert measures(runner, measure_again=True)
     runner.identity |= {"driver": "newer"}
@@ -63,7 +64,7 @@ def test_a_gpu_is_measured_again_only_when_asked_or_changed(runner):
 
 
 def test_a_kept_profile_follows_the_pool(runner):
-    runner.identity |= {"gpus": 1}
+    runner.identity |= AS_GPU
     runner.limits = evolve(runner.limits, context=32)
     before, _ = profile_of(runner)
     runner.limits = evolve(runner.limits, kv_pages=2)
@@ -72,7 +73,7 @@ def test_a_kept_profile_follows_the_pool(runner):
 
 
 def test_a_kept_profile_from_before_adapters_were_recorded_gains_them(runner):
-    runner.identity |= {"gpus": 1}
+    runner.identity |= AS_GPU
     profile, path = profile_of(runner)
     document = json.loads(path.read_text())
     del document["adapters"]
@@ -83,7 +84,7 @@ def test_a_kept_profile_from_before_adapters_were_recorded_gains_them(runner):
 
 
 def test_a_damaged_file_is_measured_again(runner, caplog):
-    runner.identity |= {"gpus": 1}
+    runner.identity |= AS_GPU
     _, path = profile_of(runner)
     path.write_bytes(path.read_bytes()[:50])
     assert [measures(runner), measures(runner)] == [True, False]

@@ -4,15 +4,20 @@ from collections import deque
 import numpy as np
 import pytest
 from attrs import evolve
+from halolib.batching.cost import cost_fault
+from halolib.engine.profiling.cpu_survey import measure_cpu
+from halolib.engine.profiling.gpu_survey import Rounding, measure_gpu
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from halolib.batching import CostModel, Limits
-from halolib.engine.profiling.survey import measure_cost
 
-FAST = CostModel(6.5, 1.5, 0.023, 4.68e-5, 1e-6)
-SLOW = CostModel(18.0, 17.0, 0.0682, 7.71e-5, 2.9e-6)
-CPU = CostModel(0.0, 90.0, 3.5, 0.025, 0.002)
+SIZES = (1, 4, 16, 64, 128, 256, 384, 512, 640, 768, 1024, 1280, 1536, 2048, 3072, 4096)
+DENSE_MS = (5.9, 6.0, 6.2, 6.8, 7.4, 8.7, 10.6, 12.4, 15.8, 18.6, 23.2, 29.5, 36, 44.5, 66, 88)
+STAIRS = tuple(zip(SIZES, DENSE_MS, strict=True))
+FAST = CostModel(0, 0, 0, 4.1e-5, 1.8e-6, 0.0016, 0.0027, 32, 512, STAIRS)
+SLOW = FAST.scaled(3)
+CPU = CostModel(0.0, 90.0, 3.5, 0.025, 0.002, sample_ms=2.5)
 ON_GPU = Limits(
     rows=2048, context=8192, kv_pages=28125, page_tokens=16, step_tokens=4096, step_rows=512
 )
@@ -30,6 +35,7 @@ GPU_WORK = [
     step(250, 600, 700, 1500),
     step(60, 2000, 500),
     step(0, 0, 1800, 5000),
+    step(10, 500, 20, 7000),
 ]
 CPU_WORK = [step(8, 100), step(16, 300), step(8, 100, 40), step(4, 900, 50, 1500)]
 
@@ -40,7 +46,7 @@ class Device:
     def __init__(self, time_of, limits, overlaps):
         self.time_of, self.limits, self.overlaps = time_of, limits, overlaps
         self.now_ms, self.busy_ms, self.steps, self.ends = 0.0, 0.0, 0, deque()
-        self.most_in_flight, self.unknown_pages = 0, 0
+        self.most_in_flight, self.unknown_pages, self.cost = 0, 0, FAST if overlaps else CPU
         self.pages = np.full((limits.rows, -(-limits.context // limits.page_tokens)), -1)
 
     def launch(self, step):
@@ -48,6 +54,7 @@ class Device:
         assert len(set(step.rows)) == len(step.rows) <= limits.step_rows
         assert step.counts.min() > 0 and step.counts.sum() <= limits.step_tokens
         assert step.starts.min() >= 0 and ends.max() <= limits.context
+        self.pages[step.adopted] = step.input_batch.page_table[step.adopted]
         read = []
         for row, start, end in zip(step.rows, step.starts, ends, strict=True):
             touched = slice(start // limits.page_tokens, -(-end // limits.page_tokens))
@@ -59,6 +66,8 @@ class Device:
         assert len(np.unique(known)) == len(known) and known.max() < limits.kv_pages
         self.unknown_pages += len(read) - len(known)
         step_ms = self.time_of(self, step.starts, step.counts)
+        filtered = (step.input_batch.top_p[step.rows[step.samples]] < 1).sum()
+        step_ms += self.cost.filter_ms * filtered - self.cost.sample_ms * (~step.samples).sum()
         self.ends.append(max([self.now_ms, *self.ends]) + step_ms)
         self.steps, self.busy_ms = self.steps + 1, self.busy_ms + step_ms
         self.most_in_flight = max(self.most_in_flight, len(self.ends))
@@ -68,9 +77,19 @@ class Device:
         self.now_ms = max(self.now_ms, self.ends.popleft())
 
     def measure(self):
-        cost = measure_cost(self, lambda: self.now_ms)
+        if self.overlaps:
+            cost = measure_gpu(self, lambda: self.now_ms, Rounding(SIZES, 32, 512))
+        else:
+            cost = measure_cpu(self, lambda: self.now_ms)
         assert not self.ends
+        assert cost_fault(cost) is None
         return cost
+
+
+def exact(cost, limits, overlaps):
+    device = Device(lambda _, *step: cost.step_ms(*step), limits, overlaps)
+    device.cost = cost
+    return device
 
 
 def ratios(fitted, true_ms, work):
@@ -78,12 +97,20 @@ def ratios(fitted, true_ms, work):
 
 
 @pytest.mark.parametrize("cost", [FAST, SLOW])
-def test_a_gpu_is_fitted_in_four_seconds_on_pages_of_its_own(cost):
-    device = Device(lambda _, *step: cost.step_ms(*step), ON_GPU, overlaps=True)
+def test_every_term_of_a_gpu_is_found_in_seconds_on_pages_of_its_own(cost):
+    device = exact(cost, ON_GPU, overlaps=True)
     fitted = device.measure()
-    assert ratios(fitted, cost.step_ms, [step(1, 9), *GPU_WORK]) == pytest.approx(1, abs=0.01)
-    assert device.now_ms < 4200
+    assert fitted[3:9] == pytest.approx(cost[3:9])
+    assert np.array(fitted.stairs) == pytest.approx(np.array(cost.stairs))
+    assert fitted.jitter == pytest.approx(0, abs=1e-9)
+    assert device.now_ms < 8000
     assert (device.most_in_flight, device.unknown_pages) == (2, 0)
+
+
+def test_the_trend_of_a_gpu_is_near_its_stairs():
+    fitted = exact(FAST, ON_GPU, overlaps=True).measure()
+    trend = fitted._replace(stairs=())
+    assert ratios(trend, FAST.step_ms, GPU_WORK) == pytest.approx(1, abs=0.15)
 
 
 def test_a_slow_cpu_is_fitted_in_a_few_seconds():
@@ -95,7 +122,7 @@ def test_a_slow_cpu_is_fitted_in_a_few_seconds():
 
 def test_a_tiny_model_is_fitted_in_a_blink():
     cost = CPU.scaled(0.02)
-    device = Device(lambda _, *step: cost.step_ms(*step), ON_CPU, overlaps=False)
+    device = exact(cost, ON_CPU, overlaps=False)
     assert ratios(device.measure(), cost.step_ms, CPU_WORK) == pytest.approx(1, abs=0.01)
     assert device.now_ms < 400
 
@@ -104,12 +131,14 @@ def test_a_tiny_model_is_fitted_in_a_blink():
 def test_noise_moves_the_fit_little(seed):
     noise = np.random.default_rng(seed)
     device = Device(lambda _, *s: FAST.step_ms(*s) * noise.uniform(0.95, 1.05), ON_GPU, True)
-    assert ratios(device.measure(), FAST.step_ms, GPU_WORK) == pytest.approx(1.01, abs=0.04)
+    fitted = device.measure()
+    assert ratios(fitted, FAST.step_ms, GPU_WORK) == pytest.approx(1.0, abs=0.05)
+    assert 0.02 < fitted.jitter < 0.08
 
 
 @pytest.mark.parametrize(
     ("cost", "limits", "work", "stalls"),
-    [(FAST, ON_GPU, GPU_WORK, range(0, 120, 13)), (CPU, ON_CPU, CPU_WORK, range(20))],
+    [(FAST, ON_GPU, GPU_WORK, range(0, 140, 13)), (CPU, ON_CPU, CPU_WORK, range(20))],
 )
 def test_one_stalled_step_changes_nothing(cost, limits, work, stalls):
     for stalled in stalls:
@@ -121,39 +150,21 @@ def test_one_stalled_step_changes_nothing(cost, limits, work, stalls):
         assert ratios(fitted, cost.step_ms, work) == pytest.approx(1, abs=0.02), stalled
 
 
-def test_a_staircase_that_slows_as_it_warms_is_followed_from_above():
-    def warm_ms(starts, counts):
-        tokens = sum(counts)
-        padding = -tokens % (32 if tokens <= 512 else 64)
-        dense = math.hypot(6.3, 0.0235 * (tokens + padding)) + 0.002 * len(counts)
-        return 1.1 * (
-            dense + FAST._replace(floor_ms=0, fixed_ms=0, token_ms=0).step_ms(starts, counts)
-        )
-
+def test_a_card_that_slows_as_it_warms_is_measured_warm():
     def time_of(device, *step):
-        return warm_ms(*step) / (1.1 if device.busy_ms < 1000 else 1)
+        return FAST.step_ms(*step) / (1.1 if device.busy_ms < 800 else 1)
 
-    found = ratios(Device(time_of, ON_GPU, overlaps=True).measure(), warm_ms, GPU_WORK)
-    assert found[0] > 0.94  # at the knee, which the model has sharp and a device has round
-    assert found[1:] == pytest.approx(1.02, abs=0.05)
+    fitted = Device(time_of, ON_GPU, overlaps=True).measure()
+    assert ratios(fitted, FAST.step_ms, GPU_WORK) == pytest.approx(1, abs=0.01)
 
 
 @pytest.mark.parametrize("seed", range(4))
-@pytest.mark.parametrize(
-    ("context_ms", "kv_pages", "stalled"),
-    [(4.04e-5, 28125, -1), (4.04e-5, 28125, 30), (4.04e-5, 10000, -1), (1.8e-5, 28125, -1)],
-)
-def test_the_cost_of_context_is_not_bent_to_follow_a_curve_over_tokens(
-    seed, context_ms, kv_pages, stalled
-):
-    # An H100's steps of the Llama3-8B shape, less their attention.
-    tokens = 1, 15, 56, 143, 281, 346, 512, 725, 1024, 1457, 2048, 4096
-    dense_ms = 6.0, 6.3, 7.5, 8.5, 10.7, 11.5, 14.5, 19.5, 24.5, 36.5, 43.0, 85.5
-    attention, noise = CostModel(0, 0, 0, context_ms, 2.1e-6), np.random.default_rng(seed)
+@pytest.mark.parametrize(("context_ms", "kv_pages"), [(4e-5, 28125), (4e-5, 10000), (2e-5, 28125)])
+def test_the_cost_of_context_is_not_bent_to_follow_the_stairs(seed, context_ms, kv_pages):
+    cost, noise = FAST._replace(context_ms=context_ms), np.random.default_rng(seed)
 
-    def time_of(device, starts, counts):
-        step_ms = np.interp(sum(counts), tokens, dense_ms) + attention.step_ms(starts, counts)
-        return step_ms * noise.uniform(0.98, 1.02) + 500 * (device.steps == stalled)
+    def time_of(_, *step):
+        return cost.step_ms(*step) * noise.uniform(0.98, 1.02)
 
     fitted = Device(time_of, evolve(ON_GPU, kv_pages=kv_pages), overlaps=True).measure()
     assert fitted.context_ms == pytest.approx(context_ms, rel=0.05)
@@ -173,6 +184,5 @@ def test_the_cost_of_context_is_not_bent_to_follow_a_curve_over_tokens(
     st.booleans(),
 )
 def test_any_limits_are_kept_and_give_a_usable_model(limits, overlaps):
-    fitted = Device(lambda _, *step: CPU.step_ms(*step), limits, overlaps).measure()
-    assert min(fitted) >= 0
+    fitted = exact(CPU, limits, overlaps).measure()
     assert ratios(fitted, CPU.step_ms, [step(1, 0)]) == pytest.approx(1, abs=0.03)

@@ -10,7 +10,7 @@ LLAMA, QWEN_32B = NAMED_SHAPES["llama3-8b"], NAMED_SHAPES["qwen2.5-32b"]
 
 
 def factors(scaled):
-    return [new / old for new, old in zip(scaled.cost, A100.cost, strict=True)]
+    return [new / old for new, old in zip(scaled.cost[:5], A100.cost[:5], strict=True)]
 
 
 def test_a_32b_model_is_slower_leaves_less_room_and_is_estimated():
@@ -22,6 +22,20 @@ def test_a_32b_model_is_slower_leaves_less_room_and_is_estimated():
     assert scaled.kv_tokens == pytest.approx(left_bytes / (256 * 1024), rel=1e-2)
     assert scaled.estimated and scaled.shape == QWEN_32B
     assert "Scaled from a model of 8.03B" in scaled.source
+
+
+def test_stairs_follow_their_trend_and_tiles_follow_the_heads():
+    stairs = {"stairs": ((1, 20.0), (4096, 300.0)), "tile_tokens": 32, "wave_tokens": 512}
+    measured = evolve(A100, cost=A100.cost._replace(**stairs))
+    trend, scaled = (scale_profile(profile, QWEN_32B).cost for profile in (A100, measured))
+
+    def dense_ms(cost, tokens):
+        return cost._replace(context_ms=0, pair_ms=0).step_ms([0], [tokens])
+
+    for tokens, step_ms in stairs["stairs"]:
+        slower = dense_ms(trend, tokens) / dense_ms(A100.cost, tokens)
+        assert dense_ms(scaled, tokens) == pytest.approx(slower * step_ms)
+    assert (scaled.tile_tokens, scaled.wave_tokens) == (25, 400)  # five query heads to a KV head
 
 
 def test_float32_doubles_the_bytes_and_loses_the_tensor_cores():
@@ -38,7 +52,7 @@ def test_a_model_of_the_same_size_keeps_the_figures():
 
 def test_scaling_back_is_still_an_estimate():
     back = scale_profile(scale_profile(A100, QWEN_32B), LLAMA)
-    assert back.cost == pytest.approx(A100.cost)
+    assert back.cost[:6] == pytest.approx(A100.cost[:6])
     assert back.estimated
 
 
@@ -61,7 +75,7 @@ def test_four_gpus_share_the_work_and_the_memory_and_pay_for_all_reduces():
     one, four = scale_profile(A100, QWEN_32B), scale_profile(A100, QWEN_32B, gpus=4)
     # 128 all-reduces, of 6 hops that each move a quarter of 5,120 values, at 240 GB/s.
     latency_ms, token_ms = 128 * (8.4 + 6 * 3.4) / 1000, 128 * 6 * 2560 / 240e6
-    added = [new - old / 4 for new, old in zip(four.cost, one.cost, strict=True)]
+    added = [new - old / 4 for new, old in zip(four.cost[:5], one.cost[:5], strict=True)]
     assert added == pytest.approx([latency_ms, latency_ms, token_ms, 0, 0])
     left_bytes = 4 * (420_000 * 128 * 1024 + 2 * 8.030e9) - 2 * 32.763e9
     assert four.kv_tokens == pytest.approx(left_bytes / (256 * 1024), rel=1e-3)
@@ -97,9 +111,9 @@ def test_a_profile_measured_on_as_many_gpus_is_used_as_it_is():
 
 def test_all_reduces_are_taken_out_before_scaling_again():
     via_two = scale_profile(scale_profile(A100, LLAMA, gpus=2), QWEN_32B, gpus=4)
-    assert via_two.cost == pytest.approx(scale_profile(A100, QWEN_32B, gpus=4).cost)
+    assert via_two.cost[:6] == pytest.approx(scale_profile(A100, QWEN_32B, gpus=4).cost[:6])
     faster_than_its_link = evolve(A100, card="unknown", gpus=8, cost=A100.cost.scaled(0.01))
-    assert min(scale_profile(faster_than_its_link, LLAMA, gpus=4).cost) > 0
+    assert min(scale_profile(faster_than_its_link, LLAMA, gpus=4).cost[:5]) > 0
 
 
 def test_ranks_on_a_cpu_gain_nothing():

@@ -7,7 +7,16 @@ from attrs import field, frozen
 
 from halolib.batching.admission import within_kv
 from halolib.batching.correction import Correction
-from halolib.batching.cost import CostModel, attention_ms, dense_ms
+from halolib.batching.cost import (
+    CostModel,
+    PackedCost,
+    chunk_pairs,
+    dense_ms,
+    last_wave_ms,
+    packed,
+    predict_ms,
+    row_ms,
+)
 from halolib.batching.jit import compiled
 from halolib.batching.policy import Observation, Plan, Policy
 from halolib.batching.selection import at_least, by_deadline, check_budget, fill_room, joined
@@ -39,7 +48,7 @@ class QoServe(Policy):
             view.table,
             view.rows,
             view.room(self.step_tokens),
-            state.fitted.scaled(state.correction.scale),
+            packed(state.fitted).scaled(state.correction.scale),
             int(self.min_tokens),
             float(self.alpha_ms),
             float(view.now_ms),
@@ -56,7 +65,7 @@ def _chunked(
     table: Table,
     rows: Ints,
     room: StepBudget,
-    cost: CostModel,
+    cost: PackedCost,
     min_tokens: int,
     alpha_ms: float,
     now_ms: float,
@@ -67,7 +76,7 @@ def _chunked(
     slack_ms, attn_ms = np.inf, 0.0
     for row in decoding:
         slack_ms = min(slack_ms, deadline_ms[row] - now_ms)
-        attn_ms += attention_ms(cost, computed[row], 1)
+        attn_ms += row_ms(cost, computed[row], 1)
     order, tokens = decoding, len(decoding)
     if len(decoding) < len(rows):
         # A first token may use up the playout delay and still meet its TTFT.
@@ -79,11 +88,10 @@ def _chunked(
     tokens = min(max(tokens, min_tokens), room.tokens)
     room = StepBudget(tokens, room.rows, room.free_pages, room.page_tokens)
     chosen, counts, evict = fill_room(table, rows, order, room)
-    tokens, attn_ms = 0, 0.0
-    for i in range(len(chosen)):
-        tokens += counts[i]
-        attn_ms += attention_ms(cost, computed[chosen[i]], counts[i])
-    return chosen, counts, evict, dense_ms(cost, tokens) + attn_ms
+    starts = np.empty_like(counts)
+    for i, row in enumerate(chosen):
+        starts[i] = computed[row]
+    return chosen, counts, evict, predict_ms(cost, starts, counts)
 
 
 @compiled
@@ -91,7 +99,7 @@ def _ranked(
     table: Table,
     prefilling: Ints,
     waiting: Ints,
-    cost: CostModel,
+    cost: PackedCost,
     load: tuple[int, float, int],
     alpha_ms: float,
     now_ms: float,
@@ -107,10 +115,7 @@ def _ranked(
         if table.kv_pages[row] == 0 and known[row] == table.prompt_tokens[row]:
             steps = (left + chunk - 1) // chunk
             step_ms = dense_ms(cost, decodes + left // steps) + attn_ms
-            if (
-                now_ms + steps * step_ms + attention_ms(cost, computed[row], left)
-                > deadline_ms[row]
-            ):
+            if now_ms + steps * step_ms + row_ms(cost, computed[row], left) > deadline_ms[row]:
                 keys_ms[i] += _RELEGATED_MS
     return rows[by_deadline(keys_ms, np.arange(len(rows)), len(prefilling) + chunk)]
 
@@ -131,22 +136,26 @@ def _admitted(table: Table, started: Ints, ranked: Ints, room: StepBudget) -> In
 
 @compiled
 def _budget(
-    table: Table, queue: Ints, cost: CostModel, load: tuple[int, float, int], limit_ms: float
+    table: Table, queue: Ints, cost: PackedCost, load: tuple[int, float, int], limit_ms: float
 ) -> int:
     """The largest token budget (decodes, then the queue) whose step fits in `limit_ms`."""
     tokens, attn_ms, max_tokens = load
+    pairs, deepest = 0.0, 0.0
     for row in queue:
         done = table.computed_tokens[row]
         left = table.known_tokens[row] - done
         fits, most = 0, min(left, max_tokens - tokens)
         while fits < most:
             count = (fits + most + 1) // 2
-            step_ms = dense_ms(cost, tokens + count) + attn_ms + attention_ms(cost, done, count)
+            step_ms = dense_ms(cost, tokens + count) + attn_ms + row_ms(cost, done, count)
+            more = pairs + chunk_pairs(cost, done, count)
+            step_ms += last_wave_ms(cost, more, max(deepest, done + count / 2)) * (count > 1)
             fits, most = (count, most) if step_ms <= limit_ms else (fits, count - 1)
         tokens += fits
         if fits < left:
             break
-        attn_ms += attention_ms(cost, done, fits)
+        attn_ms += row_ms(cost, done, fits)
+        pairs, deepest = pairs + chunk_pairs(cost, done, fits), max(deepest, done + fits / 2)
     return tokens
 
 

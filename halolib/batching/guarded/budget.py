@@ -2,59 +2,76 @@
 
 from typing import NamedTuple
 
-from halolib.batching.cost import CostModel, attention_ms, dense_ms
+from halolib.batching.cost import PackedCost, chunk_pairs, dense_ms, last_wave_ms, row_ms
 from halolib.batching.guarded.params import ROUNDING_MS, Params
 from halolib.batching.jit import inner
 
 
+class _Work(NamedTuple):
+    """What the step holds so far."""
+
+    tokens: int
+    rows_ms: float
+    pairs: float  # of its prefill chunks
+    deepest: float  # the mean position of the chunk that is furthest into its prompt
+    last_wave_ms: float
+
+
 class Budget(NamedTuple):
-    bound: CostModel
+    bound: PackedCost
     limit_ms: float  # L: the longest that the step may take
     rows_left: int
     tokens_left: int
-    tokens: int
-    attention_ms: float
+    work: _Work
 
 
 @inner
 def new_budget(params: Params, limit_ms: float) -> Budget:
-    return Budget(params.bound, limit_ms, params.step_rows, params.step_tokens, 0, 0.0)
+    nothing = _Work(0, 0.0, 0.0, 0.0, 0.0)
+    return Budget(params.bound, limit_ms, params.step_rows, params.step_tokens, nothing)
 
 
 @inner
 def spend(budget: Budget, start: int, count: int) -> Budget:
-    bound, limit_ms, rows_left, tokens_left, tokens, attn_ms = budget
-    attn_ms += attention_ms(bound, start, count)
-    return Budget(bound, limit_ms, rows_left - 1, tokens_left - count, tokens + count, attn_ms)
+    return _add_row(budget, start, count, 1)
 
 
 @inner
 def refund(budget: Budget, start: int, count: int) -> Budget:
-    """Undo `spend`. A count of 0 was never spent."""
-    if not count:
-        return budget
-    bound, limit_ms, rows_left, tokens_left, tokens, attn_ms = budget
-    attn_ms -= attention_ms(bound, start, count)
-    return Budget(bound, limit_ms, rows_left + 1, tokens_left + count, tokens - count, attn_ms)
+    """Undo `spend`, in order to spend more on the same row. A count of 0 was never spent."""
+    return _add_row(budget, start, count, -1) if count else budget
+
+
+@inner
+def _add_row(budget: Budget, start: int, count: int, sign: int) -> Budget:
+    bound, limit_ms, rows_left, tokens_left, (tokens, rows_ms, pairs, deepest, idle_ms) = budget
+    rows_ms += sign * row_ms(bound, start, count)
+    if count > 1:
+        pairs += sign * chunk_pairs(bound, start, count)
+        deepest = max(deepest, start + count / 2)
+        idle_ms = last_wave_ms(bound, pairs, deepest)
+    work = _Work(tokens + sign * count, rows_ms, pairs, deepest, idle_ms)
+    return Budget(bound, limit_ms, rows_left - sign, tokens_left - sign * count, work)
 
 
 @inner
 def set_aside(budget: Budget, rows: int, tokens: int) -> Budget:
     """Keep some of the budget from being spent. Negative amounts give it back."""
-    bound, limit_ms, rows_left, tokens_left, spent, attn_ms = budget
-    return Budget(bound, limit_ms, rows_left - rows, tokens_left - tokens, spent + tokens, attn_ms)
+    bound, limit_ms, rows_left, tokens_left, (spent, rows_ms, pairs, deepest, idle_ms) = budget
+    work = _Work(spent + tokens, rows_ms, pairs, deepest, idle_ms)
+    return Budget(bound, limit_ms, rows_left - rows, tokens_left - tokens, work)
 
 
 @inner
 def with_limit(budget: Budget, limit_ms: float) -> Budget:
-    bound, _, rows_left, tokens_left, tokens, attn_ms = budget
-    return Budget(bound, limit_ms, rows_left, tokens_left, tokens, attn_ms)
+    return Budget(budget.bound, limit_ms, budget.rows_left, budget.tokens_left, budget.work)
 
 
 @inner
 def spent_ms(budget: Budget) -> float:
     """U: an upper bound on the time of the step planned so far."""
-    return dense_ms(budget.bound, budget.tokens) + budget.attention_ms
+    work = budget.work
+    return dense_ms(budget.bound, work.tokens) + work.rows_ms + work.last_wave_ms
 
 
 @inner
@@ -80,7 +97,7 @@ def largest_chunk(budget: Budget, start: int, wanted: int) -> int:
 
 @inner
 def spare_tokens(budget: Budget) -> int:
-    """An upper bound on the number of tokens that still fit."""
-    spare_ms = budget.limit_ms - budget.attention_ms - budget.bound.fixed_ms
-    by_time = spare_ms / max(budget.bound.token_ms, ROUNDING_MS) - budget.tokens
+    """About how many tokens still fit, if their attention takes no time."""
+    spare_ms = budget.limit_ms - budget.work.rows_ms - budget.bound.fixed_ms
+    by_time = spare_ms / max(budget.bound.token_ms, ROUNDING_MS) - budget.work.tokens
     return int(min(by_time + 1, float(budget.tokens_left)))

@@ -49,7 +49,8 @@ def _limit_ms(
     context = 1
     for row in started:
         context = max(context, table.known_tokens[row])
-    ample_ms = 2 * (params.overhead_ms + decode_ms(params.bound, context))
+    wave_ms = params.bound.pair_ms * params.bound.wave_tokens * context
+    ample_ms = 2 * (params.overhead_ms + decode_ms(params.bound, context) + wave_ms)
     return min(slack_ms, max(params.longest_ms, ample_ms))
 
 

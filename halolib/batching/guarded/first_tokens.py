@@ -121,22 +121,24 @@ def _frames_left(table: Table, row: int, params: Params, at_ms: float) -> int:
 def _work_ms(table: Table, row: int, count: int, params: Params) -> float:
     """The time to read what is left of a prompt after `count` more tokens, however it is cut.
 
-    A chunk of one token is priced as a decode, so one of those is allowed for at its end.
+    Its last chunk is allowed for both as a decode, which one token is, and as a part-filled tile.
     """
     start, end = table.computed_tokens[row] + count, table.known_tokens[row]
     if start >= end:
         return 0.0
-    token_ms = params.bound.token_ms + params.bound.pair_ms * (start + end) / 2
-    return token_ms * (end - start) + decode_ms(params.bound, end)
+    bound = params.bound
+    last_chunk_ms = decode_ms(bound, end) + bound.pair_ms * (bound.tile_tokens - 1) * end
+    return (bound.slope_ms + bound.pair_ms * (start + end) / 2) * (end - start) + last_chunk_ms
 
 
 @inner
 def _overshoot_ms(table: Table, prompts: Ints, counts: Ints, params: Params) -> float:
-    """The most by which whole tokens can exceed a quota: the cost of the dearest one."""
+    """The most by which a step can exceed a quota, as it rounds up to a token, tile and wave."""
     bound, tokens = params.bound, 0
     for row in prompts:
         if table.computed_tokens[row] + counts[row] < table.known_tokens[row]:
             tokens = max(tokens, table.known_tokens[row])
     if not tokens:
         return 0.0
-    return max(decode_ms(bound, tokens), bound.token_ms + bound.pair_ms * tokens)
+    chunk_ms = bound.slope_ms + bound.sample_ms + bound.pair_ms * bound.tile_tokens * tokens
+    return max(decode_ms(bound, tokens), chunk_ms) + bound.pair_ms * bound.wave_tokens * tokens

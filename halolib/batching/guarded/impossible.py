@@ -3,6 +3,9 @@
 from bisect import bisect_right
 from collections.abc import Iterator
 
+import numpy as np
+
+from halolib.batching.cost import packed_bound, predict_ms
 from halolib.batching.guarded.params import (
     LONGEST_STEP_MS,
     ROUNDING_MS,
@@ -30,7 +33,7 @@ def impossible_slos(setup: Setup, safety: float = SAFETY) -> dict[int, str]:
     >>> impossible_slos(Setup(slos=slos, pacing=Pacing(), limits=limits, cost=cost))
     {1: 'its TBT of 50 ms cannot be kept: the shortest step may take 65.5 ms, ...'}
     """
-    bound = setup.require_cost("guard").scaled(safety)
+    bound = packed_bound(setup.require_cost("guard")).scaled(safety)
     params = make_params(setup, bound, horizon_tokens=1, longest_ms=LONGEST_STEP_MS, parts=1)
     reasons = ["; ".join(_reasons(setup, params, slo)) for slo in setup.slos]
     return {service: reason for service, reason in enumerate(reasons) if reason}
@@ -68,9 +71,13 @@ def _lone_prompt_ms(params: Params, tokens: int) -> float:
     """A prompt's prefill time on an idle server, where each chunk pays a step's overhead."""
     bound, done, total_ms = params.bound, 0, 0.0
     limit_ms = max(params.longest_ms, 2 * shortest_step_ms(bound))
+
+    def chunk_ms(start: int, count: int) -> float:
+        return predict_ms(bound, np.array([start]), np.array([count]))
+
     while done < tokens:
         counts = range(1, min(tokens - done, params.step_tokens) + 1)
-        fitting = (n for n in counts if bound.step_ms([done], [n]) <= limit_ms)
+        fitting = (n for n in counts if chunk_ms(done, n) <= limit_ms)
         count = max(fitting, default=1)
-        done, total_ms = done + count, total_ms + bound.step_ms([done], [count])
+        done, total_ms = done + count, total_ms + chunk_ms(done, count)
     return total_ms

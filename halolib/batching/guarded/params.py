@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from halolib.batching.cost import CostModel
+from halolib.batching.cost import PackedCost
 from halolib.batching.jit import inner
 from halolib.batching.table import Floats, Ints, Setup
 
@@ -21,7 +21,7 @@ _MIN_DECODE_MS = 1e-10  # a decode that costs no time still takes a row, so it m
 class Params(NamedTuple):
     """Values that stay constant until the setup or the bound on step time changes."""
 
-    bound: CostModel  # an upper bound on step time
+    bound: PackedCost  # an upper bound on step time
     period_ms: float  # the shortest period (TBT less the margin) that the device can meet
     frame_ms: float  # T: that period, or half of it
     overhead_ms: float  # h: the time of an empty step
@@ -39,7 +39,7 @@ class Params(NamedTuple):
 
 def make_params(
     setup: Setup,
-    bound: CostModel,
+    bound: PackedCost,
     horizon_tokens: int,
     longest_ms: float,
     parts: int,
@@ -55,7 +55,7 @@ def make_params(
         bound=bound,
         period_ms=period_ms,
         frame_ms=frame_ms,
-        overhead_ms=max(bound.floor_ms, bound.fixed_ms),
+        overhead_ms=bound.overhead_ms,
         frames=np.array([whole_frames(ms, frame_ms) for ms in setup.period_ms], np.int64)
         * _feasible(setup, bound),
         horizon_tokens=np.array(horizons, np.int64),
@@ -70,19 +70,19 @@ def make_params(
     )
 
 
-def strictest_period_ms(setup: Setup, bound: CostModel) -> float:
+def strictest_period_ms(setup: Setup, bound: PackedCost) -> float:
     """The shortest period that the device can meet; if there is none, the shortest step."""
     return float(min(setup.period_ms[_feasible(setup, bound)], default=shortest_step_ms(bound)))
 
 
-def period_to_protect_ms(setup: Setup, bound: CostModel | None) -> float:
+def period_to_protect_ms(setup: Setup, bound: PackedCost | None) -> float:
     """The period that best-effort work must not break. A TBT that no step can meet is ignored."""
     if bound is None or not _has_slo(setup).any():
         return float(setup.period_ms.min())
     return strictest_period_ms(setup, bound)
 
 
-def _feasible(setup: Setup, bound: CostModel) -> Bools:
+def _feasible(setup: Setup, bound: PackedCost) -> Bools:
     return _has_slo(setup) & (setup.period_ms + ROUNDING_MS >= shortest_step_ms(bound))
 
 
@@ -98,9 +98,10 @@ def whole_frames(period_ms: float, frame_ms: float) -> int:
 
 
 @inner
-def decode_ms(bound: CostModel, context_tokens: int) -> float:
+def decode_ms(bound: PackedCost, context_tokens: int) -> float:
     """e: an upper bound on the time that one decode adds to a step."""
-    return max(bound.token_ms + bound.context_ms * context_tokens, _MIN_DECODE_MS)
+    own_ms = bound.slope_ms + bound.sample_ms + bound.context_ms * context_tokens
+    return max(own_ms, _MIN_DECODE_MS)
 
 
 @inner
@@ -118,7 +119,5 @@ def total(values: Ints | Floats) -> float:
     return result
 
 
-def shortest_step_ms(bound: CostModel) -> float:
-    return max(bound.floor_ms, bound.fixed_ms) + max(
-        bound.token_ms + bound.context_ms, _MIN_DECODE_MS
-    )
+def shortest_step_ms(bound: PackedCost) -> float:
+    return bound.overhead_ms + decode_ms(bound, 1)

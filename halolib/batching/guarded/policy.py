@@ -7,7 +7,7 @@ import numpy as np
 from attrs import field, frozen
 
 from halolib.batching.correction import Correction
-from halolib.batching.cost import CostModel, predict_ms
+from halolib.batching.cost import PackedCost, packed_bound, predict_ms
 from halolib.batching.guarded.forecast import Outlook, make_forecast
 from halolib.batching.guarded.frames import should_switch_frame
 from halolib.batching.guarded.ledger import Ledger
@@ -31,7 +31,7 @@ class _Bound(NamedTuple):
     """The upper bound on step time (`cost` times `factor`), and the parameters derived from it."""
 
     setup: Setup
-    cost: CostModel  # as fitted, before `factor`
+    cost: PackedCost  # the model's own bound, before `factor`
     factor: float
     params: tuple[Params, Params]  # for the whole frame, and for half of it
     held_ms: float | None  # the old period, kept after a reconfigure until the new one is Safe
@@ -67,7 +67,7 @@ class Guard(Policy):
     longest_step_ms: float = field(validator=at_least(0))
 
     def init(self, setup: Setup) -> _State:
-        bound = self._bound(setup, setup.require_cost(self.name), self.safety)
+        bound = self._bound(setup, packed_bound(setup.require_cost(self.name)), self.safety)
         ledger = Ledger.empty(setup.limits.rows, len(setup.slos))
         life = LifeTable.empty(len(setup.slos), setup.limits.context)
         forecast = _Forecast(life, Outlook.of(bound.params[0]), self.safety)
@@ -114,8 +114,8 @@ class Guard(Policy):
         A new cost model resets the learnt correction.
         """
         bound, history, correction, overruns = state
-        cost, factor = setup.require_cost(self.name), bound.factor
-        if cost != bound.cost:
+        cost, factor = packed_bound(setup.require_cost(self.name)), bound.factor
+        if setup.cost != bound.setup.cost:
             factor, correction = self.safety, Correction()
         bound = self._bound(setup, cost, factor, bound.params[0].period_ms)
         history = history._replace(
@@ -191,7 +191,7 @@ class Guard(Policy):
         return max(wanted, self.safety) if wanted < 0.97 * factor else factor
 
     def _bound(
-        self, setup: Setup, cost: CostModel, factor: float, held_ms: float | None = None
+        self, setup: Setup, cost: PackedCost, factor: float, held_ms: float | None = None
     ) -> _Bound:
         given = setup, cost.scaled(factor), self.horizon_tokens, self.longest_step_ms
         params = make_params(*given, 1, held_ms), make_params(*given, 2, held_ms)
@@ -223,7 +223,7 @@ def _use_half_frame(bound: _Bound, history: _History, view: View) -> bool:
 
 
 @pinned
-def _predict_ms(cost: CostModel, starts: Ints, counts: Ints) -> float:
+def _predict_ms(cost: PackedCost, starts: Ints, counts: Ints) -> float:
     return predict_ms(cost, starts, counts)
 
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from halolib.batching.cost import CostModel, attention_ms
+from halolib.batching.cost import PackedCost, row_ms
 from halolib.batching.guarded.ledger import DECAY_MS, OVERSIZE_MS, SIZE_BANDS, Ledger, recent_total
 from halolib.batching.guarded.params import MAX_FRAMES, Bools, Params
 from halolib.batching.guarded.safety import FrameDemand, mean_ms
@@ -30,8 +30,8 @@ class PrefillQueue(NamedTuple):
 
 
 @inner
-def prefill_ms(bound: CostModel, start: int, count: int) -> float:
-    return bound.token_ms * count + attention_ms(bound, start, count)
+def prefill_ms(bound: PackedCost, start: int, count: int) -> float:
+    return bound.token_ms * count + row_ms(bound, start, count)
 
 
 @inner

@@ -92,7 +92,7 @@ def prefill_room_ms(demand: FrameDemand, params: Params) -> float:
 
 @inner
 def _room_ms(decodes_ms: float, decodes: int, params: Params) -> float:
-    by_tokens = (params.step_tokens - decodes - 1) * params.bound.token_ms
+    by_tokens = (params.step_tokens - decodes - 1) * params.bound.slope_ms
     return min(params.frame_ms - decodes_ms, by_tokens)
 
 

@@ -6,6 +6,7 @@ from functools import lru_cache
 import numpy as np
 
 from halolib.batching import Plan, Scheduler
+from halolib.batching.cost import packed_bound
 from halolib.batching.guarded.params import SAFETY, period_to_protect_ms
 from halolib.batching.table import Floats, Ints, Setup
 from halolib.engine.core.messages import Request
@@ -58,7 +59,8 @@ class GrammarBudget:
 
 @lru_cache(maxsize=1)
 def _budget_ms(setup: Setup) -> float:
-    return _SHARE * period_to_protect_ms(setup, setup.cost.scaled(SAFETY) if setup.cost else None)
+    bound = packed_bound(setup.cost).scaled(SAFETY) if setup.cost else None
+    return _SHARE * period_to_protect_ms(setup, bound)
 
 
 def _spent_ms(costs_ms: Floats, order: Ints) -> Floats:

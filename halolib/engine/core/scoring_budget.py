@@ -8,8 +8,8 @@ from bisect import bisect_left
 
 import numpy as np
 
-from halolib.batching import CostModel, Plan, Scheduler
-from halolib.batching.cost import predict_ms
+from halolib.batching import Plan, Scheduler
+from halolib.batching.cost import PackedCost, packed, predict_ms
 from halolib.batching.guarded.params import LONGEST_STEP_MS, period_to_protect_ms
 from halolib.batching.table import Ints
 from halolib.engine.core.scoring import ScoredPrompts
@@ -31,12 +31,12 @@ class ScoringBudget:
 
     def trim(self, plan: Plan) -> Plan:
         """Return the part of a plan that fits with its scoring, and that part's `expected_ms`."""
-        scheduler, rows, model = self._scheduler, plan.rows, self._scheduler.setup.cost
+        scheduler, rows, cost = self._scheduler, plan.rows, self._scheduler.setup.cost
         starts = scheduler.table.computed_tokens[rows]
         scores = self._prompts.tokens_to_score(rows, starts + plan.counts) > 0
-        if not (plan.expected_ms and model and scores.any()):
+        if not (plan.expected_ms and cost and scores.any()):
             return plan
-        model = model.scaled(1.0)
+        model = packed(cost)
         # The policy's safety factor, and what it has learnt of the device, hold for scoring too.
         factor = plan.expected_ms / (predict_ms(model, starts, plan.counts) or plan.expected_ms)
         partial = starts + plan.counts < scheduler.table.known_tokens[rows]
@@ -89,5 +89,5 @@ class ScoringBudget:
         return float(limits_ms.min(initial=np.inf))
 
 
-def _period_ms(scheduler: Scheduler, model: CostModel) -> float:
+def _period_ms(scheduler: Scheduler, model: PackedCost) -> float:
     return min(period_to_protect_ms(scheduler.setup, model), LONGEST_STEP_MS)

@@ -19,7 +19,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from halolib import slack
 from halolib.batching import Limits
-from halolib.batching.cost import CostModel, predict_ms
+from halolib.batching.cost import CostModel, packed, predict_ms
 from halolib.batching.jit import unchecked
 from halolib.batching.table import Floats, Ints
 from halolib.engine.core.loop import Loop
@@ -97,7 +97,7 @@ class VirtualExecutor:
         self.limits, self.overlaps = limits, overlaps
         self.now_ms = self.busy_ms = 0.0
         self.steps = 0
-        self._cost, self._noise = cost.scaled(1.0), noise
+        self._cost, self._noise = packed(cost), noise
         self._free_ms = 0.0
         self._in_flight: deque[tuple[NDArray[np.int32], float]] = deque()
 

@@ -11,8 +11,11 @@ from attrs import evolve
 
 from halolib import __version__
 from halolib.architectures.shapes import ModelShape
+from halolib.batching import CostModel
+from halolib.batching.cost import TIME_TERMS
 from halolib.engine.ipc import now_ms
-from halolib.engine.profiling.survey import measure_cost
+from halolib.engine.profiling.cpu_survey import measure_cpu
+from halolib.engine.profiling.gpu_survey import Rounding, measure_gpu
 from halolib.errors import HaloError
 from halolib.executor.interface import Executor
 from halolib.profiles import Profile, load_profile
@@ -21,7 +24,7 @@ from halolib.profiles.files import profile_document
 from halolib.system.store import cache_path, write_cached
 
 _log = logging.getLogger(__name__)
-_METHOD = 2  # the fitting method's version: increment it to invalidate cached profiles
+_METHOD = 3  # the fitting method's version: increment it to invalidate cached profiles
 
 
 class Measurable(Executor, Protocol):
@@ -51,7 +54,7 @@ def profile_of(runner: Measurable, *, measure_again: bool = False) -> tuple[Prof
     profile = evolve(profile, adapters=Adapters.of_runner(runner.identity, runner.shape))
     if profile != cached:
         write_cached(path, profile_document(profile))
-    terms = ", ".join(f"{name} {value:.3g}" for name, value in profile.cost._asdict().items())
+    terms = ", ".join(f"{name} {getattr(profile.cost, name):.3g}" for name in TIME_TERMS)
     _log.info("step times %s: %s", "as measured before" if cached else "measured", terms)
     if os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises in a folder that is closed to us)
         _log.info("to plan for this device, use --hardware %s", path)
@@ -71,7 +74,7 @@ def _measure(runner: Measurable, kv_tokens: int) -> Profile:
     return Profile(
         card=identity["card"],
         shape=shape,
-        cost=measure_cost(runner, now_ms, vocab=shape.vocab, services=len(identity["ranks"])),
+        cost=_measure_cost(runner),
         kv_tokens=kv_tokens,
         source=f"Measured by halolib {__version__} on {time.strftime('%F')}.",
         dtype=identity["dtype"],
@@ -82,3 +85,12 @@ def _measure(runner: Measurable, kv_tokens: int) -> Profile:
         step_tokens=limits.step_tokens,
         step_rows=limits.step_rows,
     )
+
+
+def _measure_cost(runner: Measurable) -> CostModel:
+    identity = runner.identity
+    inputs = {"vocab": runner.shape.vocab, "services": len(identity["ranks"])}
+    if not identity["gpus"]:
+        return measure_cpu(runner, now_ms, **inputs)
+    rounding = Rounding([size for size, *_ in identity["plan"]], *identity["attention"])
+    return measure_gpu(runner, now_ms, rounding, **inputs)

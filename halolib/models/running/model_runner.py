@@ -32,6 +32,7 @@ from halolib.models.running.passes import eager_pass, graph_pass
 from halolib.models.running.scoring import PromptScorer, ScoreBuffers, read_scores
 from halolib.models.running.slots import AdapterSlots
 from halolib.models.running.staging import StageWriter, allocate_stage
+from halolib.ops.attention_work import tile_and_wave
 from halolib.partition.tuning_plan import Routes
 
 
@@ -63,6 +64,8 @@ class ModelRunner:
         self.memory = allocate_memory(shape, limits, like)
         chosen = [[size, *map(str, choices.values())] for size, choices in routes.items()]
         self.identity = model.identity | {"strategy": strategy, "plan": chosen}
+        if like.is_cuda:
+            self.identity["attention"] = tile_and_wave(shape, model.identity["sms"])
         self.summary = (
             f"{self.identity['card']}, {self.identity['dtype']}, "
             f"{ops.name}{' in CUDA graphs' if graphs else ''}, {strategy} LoRA, "

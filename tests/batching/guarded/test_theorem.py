@@ -112,6 +112,24 @@ def test_no_promised_token_is_late_and_kv_never_runs_out(overlaps):
     check_theorem(guard(), overlaps)
 
 
+def with_rounding(case, stair, tile, wave):
+    """The case on a device whose time rises in uneven stairs, and in waves of prefill attention."""
+    cost, sizes = case.cost, range(stair, case.limits.step_tokens + stair, stair)
+    times_ms = [max(cost.floor_ms, cost.fixed_ms) + cost.token_ms * (n - stair) for n in sizes]
+    stairs = [(n, ms) for n, ms in zip(sizes, times_ms, strict=True) if n % 5 or n == stair]
+    rounding = {"tile_tokens": tile, "wave_tokens": wave, "stairs": tuple(stairs)}
+    sampling = cost._replace(**rounding, sample_ms=cost.token_ms / 4)
+    return evolve(case, cost=sampling.scaled(0.8))  # so that a lone decode still fits a frame
+
+
+@pytest.mark.parametrize("rounding", [(1, 4, 16), (3, 2, 64), (8, 1, 0)])
+def test_the_theorem_holds_when_the_device_rounds_its_work_up(rounding):
+    checks = (no_late_token, kv_never_exceeded, promises_kept)
+    for i, case in enumerate(drawn_cases()[::3]):
+        rounded = evolve(with_rounding(case, *rounding), overlaps=bool(i % 2))
+        check_case(guard(), rounded, checks=checks)
+
+
 def test_the_cases_cover_cache_hits():
     def hits(run):
         seen = {}

@@ -1,0 +1,124 @@
+"""Measure a GPU's cost model: each term from two steps that differ only in it, then the stairs.
+
+One fit of all terms would bend them to follow the stairs, as large steps have more of everything.
+"""
+
+from collections.abc import Callable, Sequence
+from itertools import cycle
+from typing import NamedTuple
+
+import numpy as np
+
+from halolib.batching import CostModel
+from halolib.batching.table import Floats
+from halolib.engine.profiling.probes import Probe, Prober, chunk
+from halolib.executor.interface import Executor
+from halolib.profiles.fit import fit_trend
+
+_HALF_LONG_ROWS = 7  # A few long contexts among short ones, as in real traffic, are slow to read.
+_WARM_MS, _WARM_STEPS = 800.0, 16  # whichever is less
+_ROUNDS, _ROUNDS_IF_SLOW, _SLOW_ROUND_MS = 4, 3, 3000.0
+_REPEATS = 2  # in each round, of the steps whose differences are taken
+_ALL_DECODES, _DECODES_BESIDE_PROMPT = 256, 128  # in a typical step, by its size
+_JITTER_QUANTILE, _MOST_JITTER = 0.98, 0.1
+
+
+class Rounding(NamedTuple):
+    """How the executor rounds up its work."""
+
+    sizes: Sequence[int]  # a step is padded to the next of these
+    tile_tokens: int
+    wave_tokens: int
+
+
+def measure_gpu(
+    executor: Executor,
+    clock: Callable[[], float],
+    rounding: Rounding,
+    *,
+    vocab: int = 1,
+    services: int = 1,
+) -> CostModel:
+    """Time real steps. It overwrites the KV pool, so no request may be running."""
+    prober = Prober(executor, clock, vocab, services, _HALF_LONG_ROWS)
+    prober.map_pages()
+    largest = min(executor.limits.step_tokens, int(prober.length.sum()))
+    sizes = sorted({min(size, largest) for size in rounding.sizes})
+    steps = [_typical_step(prober, size) for size in sizes]
+    decoding, prefilling = _contrasts(prober, min(largest, 2 * rounding.wave_tokens))
+    # A GPU lowers its clock under sustained load.
+    prober.time([steps[-1]] * _WARM_STEPS, _WARM_MS)
+    # In order of size, since a small step is slower just after a large one, and seldom comes there.
+    times_ms = _time_rounds(prober, [*decoding * _REPEATS, *steps, *prefilling * _REPEATS])
+    decoding_ms, steps_ms, prefilling_ms = np.split(
+        times_ms, np.cumsum([_REPEATS * len(decoding), len(steps)]), axis=1
+    )
+    plain = CostModel(0, 0, 0, 0, 0, tile_tokens=rounding.tile_tokens)
+    plain = plain._replace(wave_tokens=rounding.wave_tokens)
+    cost = _terms(plain, decoding, decoding_ms, prefilling, prefilling_ms)
+    usual_ms = np.median(steps_ms, axis=0)
+    dense_ms = usual_ms - [cost.step_ms(step.starts, step.counts) for step in steps]
+    dense_ms = np.maximum.accumulate(np.maximum(dense_ms, usual_ms.min() / 2))
+    stairs = tuple(zip(sizes, dense_ms.tolist(), strict=True))
+    jitter = min(float(np.quantile(steps_ms / usual_ms, _JITTER_QUANTILE)) - 1, _MOST_JITTER)
+    return CostModel._make((*fit_trend(stairs)[:3], *cost[3:]))._replace(
+        stairs=stairs, jitter=jitter
+    )
+
+
+def _typical_step(prober: Prober, tokens: int) -> Probe:
+    """Decodes at varied contexts. In a large step, a new prompt has the rest of the tokens."""
+    rows = tokens if tokens <= _ALL_DECODES else _DECODES_BESIDE_PROMPT
+    rows = max(rows, int(prober.length.cumsum().searchsorted(tokens)) + 1)
+    length = prober.length[:rows]
+    room = length - 1
+    counts = 1 + np.clip(tokens - len(length) - (room.cumsum() - room), 0, room)
+    shares = np.resize([0.5, 0.9, 0.3, 0.7, 0.15], len(length))
+    starts = np.where(counts > 1, 0, shares * room)
+    return Probe(starts.astype(np.int32), counts.astype(np.int32))
+
+
+def _contrasts(prober: Prober, tokens: int) -> tuple[list[Probe], list[Probe]]:
+    """The steps that `_terms` compares: those of decodes, and those of one chunk."""
+    length = prober.length.astype(np.int32)
+    context = np.minimum(length, np.median(length)).astype(np.int32)
+    near, far = (Probe(starts, np.ones_like(starts)) for starts in (context // 8, context - 1))
+    decoding = [near._replace(samples=False), near, near._replace(filters=True), far]
+    tokens = max(min(tokens, length[0] // 4), 1)
+    return decoding, [chunk(tokens, 0), chunk(tokens, length[0] - tokens)]
+
+
+def _terms(
+    plain: CostModel,
+    decoding: list[Probe],
+    decoding_ms: Floats,
+    prefilling: list[Probe],
+    prefilling_ms: Floats,
+) -> CostModel:
+    """Add to `plain` the terms for attention and sampling."""
+    unsampled_ms, near_ms, filtered_ms, far_ms = np.median(decoding_ms.reshape(-1, 4), axis=0)
+    shallow_ms, deep_ms = np.median(prefilling_ms.reshape(-1, 2), axis=0)
+    near, far, rows = decoding[1], decoding[3], len(decoding[0].counts)
+
+    def slope(more_ms: float, more_work: float) -> float:
+        return max(float(more_ms / more_work), 0.0) if more_work else 0.0
+
+    shallow, deep = (plain._replace(pair_ms=1).step_ms(p.starts, p.counts) for p in prefilling)
+    return plain._replace(
+        context_ms=slope(far_ms - near_ms, (far.starts - near.starts).sum()),
+        pair_ms=slope(deep_ms - shallow_ms, deep - shallow),
+        sample_ms=slope(near_ms - unsampled_ms, rows - 1),
+        filter_ms=slope(filtered_ms - near_ms, rows),
+    )
+
+
+def _time_rounds(prober: Prober, probes: list[Probe]) -> Floats:
+    """Time the probes backwards and forwards in turn. Return [rounds, probes] milliseconds."""
+    rounds: list[list[float]] = []
+    for direction in cycle((-1, 1)):
+        # The first step of a run also waits for its own launch, so its time is dropped.
+        ordered = probes[::direction]
+        rounds.append([t.step_ms for t in prober.time([ordered[0], *ordered])[1:]][::direction])
+        if len(rounds) == (_ROUNDS if sum(rounds[0]) < _SLOW_ROUND_MS else _ROUNDS_IF_SLOW):
+            break
+    return np.array(rounds)
