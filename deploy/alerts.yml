@@ -58,7 +58,7 @@ groups:
           summary: Requests of this service have failed. The log has the cause.
 
       - alert: HaloStepsOverrun
-        expr: rate(halo_overruns_total[5m]) > 6  # an overloaded H100 has 4, and no late token
+        expr: rate(halo_overruns_total[5m]) > 0.05  # one in 20 s
         for: 10m
         labels: {severity: warning}
         annotations:

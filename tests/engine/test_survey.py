@@ -1,16 +1,15 @@
-import math
 from collections import deque
 
 import numpy as np
 import pytest
 from attrs import evolve
-from halolib.batching.cost import cost_fault
-from halolib.engine.profiling.cpu_survey import measure_cpu
-from halolib.engine.profiling.gpu_survey import Rounding, measure_gpu
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from halolib.batching import CostModel, Limits
+from halolib.batching.cost import cost_fault
+from halolib.engine.profiling.cpu_survey import measure_cpu
+from halolib.engine.profiling.gpu_survey import Rounding, measure_gpu
 
 SIZES = (1, 4, 16, 64, 128, 256, 384, 512, 640, 768, 1024, 1280, 1536, 2048, 3072, 4096)
 DENSE_MS = (5.9, 6.0, 6.2, 6.8, 7.4, 8.7, 10.6, 12.4, 15.8, 18.6, 23.2, 29.5, 36, 44.5, 66, 88)
