@@ -22,7 +22,9 @@ AS_GPU = {"gpus": 1, "attention": [8, 16]}
 def runner(tmp_path, monkeypatch):
     """Three pages of a real model, whose `launches` are counted."""
     monkeypatch.setenv("HALO_CACHE", str(tmp_path / "cache"))
-    runner = build_executor(Recipe(RandomModel(SHAPE), SERVICES, device="cpu", kv_tokens=48))
+    runner = build_executor(
+        Recipe(RandomModel(SHAPE), SERVICES, device="cpu", kv_tokens=48, max_context=32)
+    )
     launch, runner.launches = runner.launch, []
     runner.launch = lambda step: (runner.launches.append(step), launch(step))
     return runner
@@ -40,7 +42,7 @@ def test_the_log_names_a_file_that_describes_the_runner(runner, caplog):
     assert f"--hardware {path}" in caplog.text
     assert load_profile(path) == profile
     assert (profile.card, profile.shape, profile.estimated) == ("CPU", SHAPE, False)
-    assert profile.limits() == runner.limits
+    assert profile.limits(32) == runner.limits
     assert profile.cost.step_ms([0], [1]) > 0
 
 
@@ -65,7 +67,6 @@ def test_a_gpu_is_measured_again_only_when_asked_or_changed(runner):
 
 def test_a_kept_profile_follows_the_pool(runner):
     runner.identity |= AS_GPU
-    runner.limits = evolve(runner.limits, context=32)
     before, _ = profile_of(runner)
     runner.limits = evolve(runner.limits, kv_pages=2)
     after, path = profile_of(runner)

@@ -102,7 +102,7 @@ def test_every_term_of_a_gpu_is_found_in_seconds_on_pages_of_its_own(cost):
     assert fitted[3:9] == pytest.approx(cost[3:9])
     assert np.array(fitted.stairs) == pytest.approx(np.array(cost.stairs))
     assert fitted.jitter == pytest.approx(0, abs=1e-9)
-    assert device.now_ms < 8000
+    assert device.now_ms < 1000 * cost.step_ms([0], [1])
     assert (device.most_in_flight, device.unknown_pages) == (2, 0)
 
 

@@ -46,7 +46,7 @@ def test_a_count_may_be_written_as_a_float_and_an_unknown_field_is_ignored(file)
     ("key", "value", "message"),
     [
         ("format", None, "not a halolib profile"),
-        ("version", 2, "version 2, .* upgrade halolib"),
+        ("version", 3, "version 3, .* upgrade halolib"),
         ("version", None, "version is missing"),
         ("cost", None, "cost is missing"),
         ("cost", [1, 2], "cost is .* a JSON object"),

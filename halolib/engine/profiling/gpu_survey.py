@@ -18,7 +18,7 @@ from halolib.profiles.fit import fit_trend
 _HALF_LONG_ROWS = 7  # A few long contexts among short ones, as in real traffic, are slow to read.
 _WARM_MS, _WARM_STEPS = 800.0, 16  # whichever is less
 _ROUNDS, _ROUNDS_IF_SLOW, _SLOW_ROUND_MS = 4, 3, 3000.0
-_REPEATS = 2  # in each round, of the steps whose differences are taken
+_REPEATS = 4  # in each round, of the steps whose differences are taken
 _ALL_DECODES, _DECODES_BESIDE_PROMPT = 256, 128  # in a typical step, by its size
 _JITTER_QUANTILE, _MOST_JITTER = 0.98, 0.1
 

@@ -1,6 +1,7 @@
 """The theorem of docs/guarantee.md, on the engine's loop; and that its test can fail."""
 
 from functools import cache
+from itertools import pairwise
 
 import pytest
 from attrs import evolve
@@ -114,9 +115,10 @@ def test_no_promised_token_is_late_and_kv_never_runs_out(overlaps):
 
 def with_rounding(case, stair, tile, wave):
     """The case on a device whose time rises in uneven stairs, and in waves of prefill attention."""
-    cost, sizes = case.cost, range(stair, case.limits.step_tokens + stair, stair)
-    times_ms = [max(cost.floor_ms, cost.fixed_ms) + cost.token_ms * (n - stair) for n in sizes]
-    stairs = [(n, ms) for n, ms in zip(sizes, times_ms, strict=True) if n % 5 or n == stair]
+    cost, even = case.cost, range(0, case.limits.step_tokens + 2 * stair, stair)
+    edges = [tokens for i, tokens in enumerate(even) if i % 5 != 2]
+    fixed_ms = max(cost.floor_ms, cost.fixed_ms)
+    stairs = [(top, fixed_ms + cost.token_ms * below) for below, top in pairwise(edges)]
     rounding = {"tile_tokens": tile, "wave_tokens": wave, "stairs": tuple(stairs)}
     sampling = cost._replace(**rounding, sample_ms=cost.token_ms / 4)
     return evolve(case, cost=sampling.scaled(0.8))  # so that a lone decode still fits a frame
