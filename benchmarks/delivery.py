@@ -1,7 +1,7 @@
 """Measure late tokens that the host causes: the real server under real load, with no device.
 
     python -m benchmarks.delivery recipes/hospital.py --rate 10 --rate 27
-    python -m benchmarks.delivery recipes/hospital.py --rate 35 --speed 1.5 --tools
+    python -m benchmarks.delivery recipes/hospital.py --rate 33 --speed 1.5 --tools
 
 The loop, the pipe, the pacer and HTTP are the real ones. Each step sleeps for as long as the
 profile predicts, so a request that is clean in a simulation and not here was lost on the CPU.
