@@ -34,7 +34,9 @@ class RequestRows:
 
     def make_schedulable(self, row: int) -> None:
         order, arrival_ms = self.by_arrival, self.table.arrival_ms
-        place = arrival_ms[order].searchsorted(arrival_ms[row], "right")
+        place = len(order)
+        if place and arrival_ms[order[-1]] > arrival_ms[row]:
+            place = int(arrival_ms[order].searchsorted(arrival_ms[row], "right"))
         self.schedulable[row] = True
         self._set_order(np.concatenate((order[:place], [row], order[place:])))
 
