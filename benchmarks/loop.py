@@ -26,6 +26,7 @@ SLOS = [SLO(2000, 200), SLO(2000, 100), SLO(1000, 50), SLO(1000, 50)]
 PATIENT_SLOS = [SLO(600_000, slo.tbt_ms) for slo in SLOS]
 COST = CostModel(floor_ms=6.3, fixed_ms=3.0, token_ms=0.0228, context_ms=4.3e-5, pair_ms=1.6e-6)
 TURNS = 3000
+MOST_REFUSALS = 500_000  # A run ends here: submitting their replacements would take minutes.
 
 
 class IdleExecutor:
@@ -68,7 +69,7 @@ def time_turns(policy: str, live: int, slos: Sequence[SLO], cached: bool = True)
         cost=COST,
         fingerprints=[bytes([service]) for service in range(len(slos))] if cached else (),
     )
-    ended, turns = live, []
+    ended, turns_us, refusals = live, [], []
     for _ in range(TURNS):
         for service, length, output in random.integers([0, 20, 50], [4, 500, 600], (ended, 3)):
             prompt = random.integers(100_000, size=length, dtype=np.int32)
@@ -76,11 +77,13 @@ def time_turns(policy: str, live: int, slos: Sequence[SLO], cached: bool = True)
             loop.submit(Request(id=next(ids), prompt=prompt, **options))
         began_s = time.perf_counter()
         endings = loop.step().endings
-        turn_us = (time.perf_counter() - began_s - device.spent_s) * 1e6
-        turns.append((turn_us, sum(why == Ending.REFUSED for _, why in endings)))
+        turns_us.append((time.perf_counter() - began_s - device.spent_s) * 1e6)
+        refusals.append(sum(why == Ending.REFUSED for _, why in endings))
         ended = len(endings)
-    turns_us, refusals = np.transpose(turns[TURNS // 3 :])
-    return Turns(float(np.median(turns_us)), turns_us.mean(), refusals.mean())
+        if sum(refusals) > MOST_REFUSALS:
+            break
+    steady_us, refused = np.array((turns_us, refusals))[:, len(refusals) // 3 :]
+    return Turns(float(np.median(steady_us)), steady_us.mean(), refused.mean())
 
 
 if __name__ == "__main__":
