@@ -83,7 +83,9 @@ def _in_time(plan: Plan, offer: _Offer, bound: PackedCost) -> Plan:
     if len(plan.rows):
         limit_ms = min(limit_ms, view.table.deadline_ms[plan.rows].min() - view.now_ms)
     else:  # However slow the device, a step that holds nothing else makes headway.
-        limit_ms = max(limit_ms, 2 * (extended(1).expected_ms or 0.0))
+        # One token is priced as a decode. Deep in a prompt, two already take a wave of attention.
+        least_ms = (extended(min(size, offer.room.tokens)).expected_ms or 0.0 for size in (1, 2))
+        limit_ms = max(limit_ms, 2 * max(least_ms))
     sizes = range(1, offer.room.tokens + 1)
     tokens = bisect_right(sizes, limit_ms, key=lambda size: extended(size).expected_ms or 0.0)
     return extended(tokens) if tokens else plan

@@ -152,6 +152,14 @@ def test_an_idle_service_whose_tbt_cannot_be_kept_does_not_slow_best_effort_work
     assert ended_ms([RELAXED, SLO(1000, 2)]) == ended_ms([RELAXED])
 
 
+def test_a_long_best_effort_prompt_is_read_in_whole_waves_when_a_wave_outlasts_the_period():
+    cost = COST._replace(token_ms=0.01, pair_ms=0.01, tile_tokens=4, wave_tokens=64)
+    server = Server([STRICT, None], cost=cost)
+    batch = server.submit(1, 250, 1)
+    server.run(20)
+    assert server.endings == {batch: Ending.LENGTH}
+
+
 def test_best_effort_work_waits_while_a_promised_prompt_does():
     server = Server([STRICT, None], step_tokens=16)
     batch, prompt = server.submit(1, 1, 1), server.submit(0, 160, 1)
