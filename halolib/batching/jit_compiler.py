@@ -133,8 +133,9 @@ def _unsigned(kind: Any, index: Any, state: Any) -> Any:
 class _SkipReferenceCounts(AnalysisPass):
     """Count no references to arrays that the caller keeps alive until the function returns.
 
-    In a function that neither makes an array nor returns one, that is all of them. In any other, it
-    is those of the named tuples that come only as arguments.
+    In a function that neither makes an array nor returns one, that is all of them. In another inner
+    function, it is those of the named tuples that come only as arguments. A function that Python
+    calls must count those, since its wrapper releases them through the same context.
     """
 
     _name = "skip_reference_counts"
@@ -153,7 +154,7 @@ class _SkipReferenceCounts(AnalysisPass):
                 owned.add(typemap[assignment.target.name])
         if not any(context.data_model_manager[kind].contains_nrt_meminfo() for kind in owned):
             state.targetctx = context.subtarget(enable_nrt=False)
-        elif context.enable_nrt:
+        elif context.enable_nrt and state.flags.no_cpython_wrapper:
             given = {kind for kind in state.args if isinstance(kind, types.BaseNamedTuple)}
             state.targetctx = context.subtarget()
             state.targetctx.nrt = _ReferenceCounts(state.targetctx, given - computed)

@@ -1,12 +1,16 @@
 """The shortcuts in compiling must not free an array early, leak one, or misread an index."""
 
+import gc
 import os
 import subprocess
 import sys
+import tracemalloc
 
 import numpy as np
 
 from halolib.batching.jit_compiler import entry_njit
+from halolib.slack import SLO
+from tests.batching.guarded.served import H100, Served, stream
 
 PROGRAM = """
 from typing import NamedTuple
@@ -62,6 +66,22 @@ def test_arrays_live_as_long_as_they_are_used_and_a_literal_compiles_nothing_mor
     env = os.environ | {"NUMBA_NRT_STATS": "1", "NUMBA_DISABLE_JIT": "0"}
     output = subprocess.check_output([sys.executable, "-c", PROGRAM], env=env, text=True)
     assert output.split() == ["3.0", "6.0", "1.0", "2.0", "0", "1"]
+
+
+def test_a_running_server_leaks_no_array():
+    def traced_bytes(seconds):
+        requests = stream(0, 100, 1000 * seconds, prompt=300, output=40)
+        Served([SLO(1000, 50)], H100, requests)
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0]
+
+    traced_bytes(1)
+    tracemalloc.start()
+    try:
+        before, after = traced_bytes(1), traced_bytes(10)
+    finally:
+        tracemalloc.stop()
+    assert after - before < 100_000  # One leaked ledger for each step would be many megabytes.
 
 
 def test_a_negative_constant_index_still_counts_from_the_end():
