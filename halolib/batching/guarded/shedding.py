@@ -71,9 +71,10 @@ def shed(
             backlog_rows, oldest_ms = backlog_rows + 1, min(oldest_ms, arrival_ms)
         if counts[row] or (has_started and (status != TOO_LATE or ledger.first_promised[row])):
             continue
+        endings = outlook.endings[table.service[row]] or all_endings
+        ending_ms = step_ms / endings if endings else 0.0  # until a reply is expected to end
         if verdicts[i] == NO_ROOM:
-            endings = outlook.endings[table.service[row]] or all_endings
-            wait_ms = max(wait_ms, step_ms / endings if endings else 0.0)
+            wait_ms = max(wait_ms, ending_ms)
         over_share = priority[table.service[row]] > WITHIN_SHARE
         if status == TOO_LATE and newest_ms > arrival_ms + ttft_ms / 2:
             overdue = now_ms > target_ms + max(ttft_ms, _MIN_EXTRA_WAIT_MS)
@@ -101,7 +102,9 @@ def shed(
             ):
                 drop, wait_ms = True, max(wait_ms, backlog_ms)
         if drop:
-            refused[count], retry_ms[count], count = row, wait_ms, count + 1
+            # Decodes take time from prompts too, so a reply's end is what makes room in any case.
+            refused[count], retry_ms[count] = row, step_ms + max(wait_ms, ending_ms)
+            count += 1
     for row in refused[:count]:
         ledger.recent[table.service[row], REFUSED] += 1
         settle(table, row, ledger, False)

@@ -42,6 +42,13 @@ def test_a_client_is_told_to_wait_longer_if_long_replies_fill_the_pool():
     assert np.median(served.retry_ms[served.refused]) > 2000
 
 
+def test_a_slow_device_with_no_prompt_on_time_still_tells_a_client_to_wait():
+    served = Served([SLO(3000, 400)], CPU, stream(0, 200, 60_000, prompt=300, output=40))
+    assert served.refused.mean() > 0.5
+    assert served.retry_ms[served.refused].min() > CPU.floor_ms
+    assert np.median(served.retry_ms[served.refused]) > 1000
+
+
 def test_a_batch_on_an_idle_server_is_served_however_long_it_takes():
     for kv_pages in (30_000, 128):
         served = Served(
