@@ -22,7 +22,7 @@ _SHORT_PROMPT_TOKENS = 32  # a chat template and a sentence
 
 
 def impossible_slos(setup: Setup, safety: float = SAFETY) -> dict[int, str]:
-    """Why even a lone request could miss its SLO, for each such service by its index.
+    """Why a request could miss its SLO however low the load, for each such service by its index.
 
     The TTFT is judged on a short prompt, and the TBT on every context that the limits allow.
 
@@ -54,16 +54,21 @@ def _reasons(setup: Setup, params: Params, slo: SLO) -> Iterator[str]:
             f"its TBT of {slo.tbt_ms:g} ms cannot be kept: the shortest step may take "
             f"{step_ms:,.1f} ms, and the pacer needs a margin"
         )
-    elif (kept := _longest_context(params, period_ms, context - 1)) < context - 1:
+    elif (kept := _longest_context(params, context - 1)) < context - 1:
+        stricter = params.period_ms < period_ms - 2 * ROUNDING_MS
+        cause = " (one decode would outlast the strictest service's TBT)" if stricter else ""
         yield (
-            f"its TBT of {slo.tbt_ms:g} ms cannot be kept beyond a context of {kept:,} tokens, "
-            f"and max_context allows {context:,}"
+            f"its TBT of {slo.tbt_ms:g} ms cannot be kept beyond a context of {kept:,} tokens"
+            f"{cause}, and max_context allows {context:,}"
         )
 
 
-def _longest_context(params: Params, period_ms: float, max_tokens: int) -> int:
-    """The longest context at which a step of one decode fits the period."""
-    contexts, spare_ms = range(1, max_tokens + 1), period_ms - params.overhead_ms
+def _longest_context(params: Params, max_tokens: int) -> int:
+    """The longest context at which a step of one decode fits the strictest period."""
+    contexts, spare_ms = (
+        range(1, max_tokens + 1),
+        params.period_ms + ROUNDING_MS - params.overhead_ms,
+    )
     return bisect_right(contexts, spare_ms, key=lambda tokens: decode_ms(params.bound, tokens))
 
 

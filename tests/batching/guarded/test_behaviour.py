@@ -73,8 +73,9 @@ def test_the_ttft_that_is_warned_of_includes_the_allowance_for_its_prompt():
 
 def test_the_context_at_which_a_lone_decode_outlasts_the_tbt_is_named():
     slos, cost = [SLO(60_000, 119), SLO(60_000, 2000)], CostModel(0.0, 49.0, 0.95, 0.1, 0.0)
-    (reason,) = reasons_for(slos, cost).values()
-    assert "TBT of 119 ms cannot be kept beyond a context of 500 tokens" in reason
+    strict, relaxed = reasons_for(slos, cost).values()
+    assert "TBT of 119 ms cannot be kept beyond a context of 500 tokens, and" in strict
+    assert "of 500 tokens (one decode would outlast the strictest service's TBT)" in relaxed
     assert not reasons_for(slos, cost, context=501)
     served = Served(slos, cost, [(0, 0.0, 400, 100), (0, 1e5, 2000, 100)])
     assert served.late.tolist() == [False, True]
