@@ -80,12 +80,15 @@ def _in_time(plan: Plan, offer: _Offer, bound: PackedCost) -> Plan:
         return plan._replace(rows=rows, counts=counts, evict=evict, expected_ms=step_ms)
 
     limit_ms = min(_OF_A_PERIOD * period_to_protect_ms(view.setup, bound), LONGEST_STEP_MS)
-    if len(plan.rows):
-        limit_ms = min(limit_ms, view.table.deadline_ms[plan.rows].min() - view.now_ms)
-    else:  # However slow the device, a step that holds nothing else makes headway.
-        # One token is priced as a decode. Deep in a prompt, two already take a wave of attention.
-        least_ms = (extended(min(size, offer.room.tokens)).expected_ms or 0.0 for size in (1, 2))
-        limit_ms = max(limit_ms, 2 * max(least_ms))
+    slack_ms = view.table.deadline_ms[plan.rows].min(initial=np.inf) - view.now_ms
+    # However slow the device, a step that holds nothing else makes headway. One token is priced as
+    # a decode, but deep in a prompt, two already take a whole wave of attention.
+    one_ms, two_ms = (extended(min(n, offer.room.tokens)).expected_ms or 0.0 for n in (1, 2))
+    if not len(plan.rows):
+        limit_ms = max(limit_ms, 2 * max(one_ms, two_ms))
+    elif 2 * one_ms < two_ms and limit_ms < 2 * two_ms <= min(slack_ms, LONGEST_STEP_MS):
+        limit_ms = 2 * two_ms  # The streams have saved up the slack for such a wave.
+    limit_ms = min(limit_ms, slack_ms)
     sizes = range(1, offer.room.tokens + 1)
     tokens = bisect_right(sizes, limit_ms, key=lambda size: extended(size).expected_ms or 0.0)
     return extended(tokens) if tokens else plan

@@ -21,10 +21,10 @@ BARE = Pacing(margin_ms=0, playout_ms=0, hold_ms=0, bank_ms=100)
 
 
 class Server:
-    def __init__(self, slos, policy="guard", *, overlaps=True, cost=COST, **sizes):
+    def __init__(self, slos, policy="guard", *, overlaps=True, cost=COST, true_cost=COST, **sizes):
         sizes = {"rows": 64, "context": 256, "kv_pages": 2000, "step_rows": 64} | sizes
         self.device = VirtualExecutor(
-            limits(**sizes), COST, overlaps=overlaps, noise=lambda ms: 1.09 * ms
+            limits(**sizes), true_cost, overlaps=overlaps, noise=lambda ms: 1.09 * ms
         )
         self.slos, self.service_of, self.endings = list(slos), {}, {}
         self.release_ms = defaultdict(list)
@@ -158,6 +158,16 @@ def test_a_long_best_effort_prompt_is_read_in_whole_waves_when_a_wave_outlasts_t
     batch = server.submit(1, 250, 1)
     server.run(20)
     assert server.endings == {batch: Ending.LENGTH}
+
+
+def test_such_a_prompt_is_read_beside_a_stream_from_the_slack_that_it_saves():
+    cost = COST._replace(token_ms=0.01, context_ms=0, pair_ms=0.003, wave_tokens=64)
+    server = Server([STRICT, None], cost=cost, true_cost=cost)
+    server.submit(0, 1, 200)
+    batch = server.submit(1, 250, 1)
+    server.run(40)
+    assert server.endings == {batch: Ending.LENGTH}
+    assert not server.late()
 
 
 def test_best_effort_work_waits_while_a_promised_prompt_does():
