@@ -66,6 +66,8 @@ class CostModel(NamedTuple):
 
 def cost_fault(cost: CostModel) -> str | None:
     """Why this cost model cannot be used, if so."""
+    if not all(isinstance(each, tuple) for each in (cost.stairs, *cost.stairs)):
+        return "a cost model's stairs must be a tuple of (tokens, milliseconds) tuples"
     sizes, times_ms = zip((0, 0.0), *cost.stairs, strict=True)
     terms = *(getattr(cost, name) for name in TIME_TERMS), cost.jitter, cost.wave_tokens, *times_ms
     if not all(0 <= term < math.inf for term in terms):

@@ -157,7 +157,8 @@ def with_terms(cost: CostModel, *terms: float) -> CostModel:
     sizes, times_ms = np.array(cost.stairs).reshape(-1, 2).T
 
     def trend_ms(model: CostModel) -> Floats:
-        return np.maximum(model.floor_ms, model.fixed_ms + model.token_ms * sizes)
+        """With a round knee: near it, a step is slowed both by memory and by arithmetic."""
+        return np.hypot(model.floor_ms, model.fixed_ms + model.token_ms * sizes)
 
     times_ms = np.maximum.accumulate(times_ms * trend_ms(new) / trend_ms(cost))
     return new._replace(stairs=tuple(zip(map(int, sizes), times_ms.tolist(), strict=True)))

@@ -1,11 +1,12 @@
 import numpy as np
 import pytest
 
+from halolib.batching import CostModel
 from halolib.integrations.online_fit import OnlineCostFit
 from halolib.profiles import load_profile
 from halolib.profiles.fit import Timing
 
-PRIOR, DEVICE = load_profile("a100").cost, load_profile("h100").cost
+PRIOR, DEVICE = load_profile("a100").cost, CostModel(7.355, 5.295, 0.01952, 4.291e-5, 2.123e-6)
 
 
 def timed(starts, counts, factor=1.0):

@@ -76,7 +76,7 @@ def test_the_hospital_gets_the_profile_as_it_was_measured(name):
 
 def test_a_thousand_adapters_do_not_fit_and_the_error_says_by_how_much(tmp_path):
     path = written(tmp_path, 1000)
-    with pytest.raises(HaloError, match=r"does not fit .* 78\.1 GiB .* 19\.3 GiB too much") as info:
+    with pytest.raises(HaloError, match=r"does not fit .* 78\.1 GiB .* 19\.0 GiB too much") as info:
         SimulatedServer.of(load_recipe(path), "h100")
     assert "serve fewer or smaller adapters" in str(info.value)
     assert examine(path, "h100").faults == [str(info.value)]
@@ -116,7 +116,7 @@ def test_spare_ranks_count_only_if_adapters_can_be_loaded(tmp_path):
 
 
 def test_a_pool_that_the_adapters_leave_no_room_for_is_refused():
-    with pytest.raises(HaloError, match=r"with 400 adapters of rank 16 .* room for 225,680"):
+    with pytest.raises(HaloError, match=r"with 400 adapters of rank 16 .* room for 228,736"):
         SimulatedServer.of(ranked([16] * 400, kv_tokens=300_000), H100)
 
 

@@ -20,7 +20,9 @@ _WARM_MS, _WARM_STEPS = 800.0, 16  # whichever is less
 _ROUNDS, _ROUNDS_IF_SLOW, _SLOW_ROUND_MS = 4, 3, 3000.0
 _REPEATS = 4  # in each round, of the steps whose differences are taken
 _ALL_DECODES, _DECODES_BESIDE_PROMPT = 256, 128  # in a typical step, by its size
-_JITTER_QUANTILE, _MOST_JITTER = 0.98, 0.1
+# Served steps change size abruptly, which moves the clock more than these orderly ones show. On an
+# H100, the least jitter is what covered the slowest of 11,000 served steps.
+_JITTER_QUANTILE, _LEAST_JITTER, _MOST_JITTER = 0.98, 0.065, 0.1
 
 
 class Rounding(NamedTuple):
@@ -60,7 +62,8 @@ def measure_gpu(
     dense_ms = usual_ms - [cost.step_ms(step.starts, step.counts) for step in steps]
     dense_ms = np.maximum.accumulate(np.maximum(dense_ms, usual_ms.min() / 2))
     stairs = tuple(zip(sizes, dense_ms.tolist(), strict=True))
-    jitter = min(float(np.quantile(steps_ms / usual_ms, _JITTER_QUANTILE)) - 1, _MOST_JITTER)
+    spread = np.quantile(steps_ms / usual_ms, _JITTER_QUANTILE) - 1
+    jitter = float(np.clip(spread, _LEAST_JITTER, _MOST_JITTER))
     return CostModel._make((*fit_trend(stairs)[:3], *cost[3:]))._replace(
         stairs=stairs, jitter=jitter
     )
