@@ -57,7 +57,7 @@ def shed(
     heavy &= now_ms < overloaded_ms + _LASTING_MS
     mean_tokens = recent_total(ledger, READ_TOKENS) / (recent_total(ledger, STARTED) + 1e-9)
     all_endings = total(outlook.endings)
-    batch_ms = _median_arrival_ms(table, started, queue, counts)
+    typical = _typical_running(started, queue, counts)
     count, overloaded, backlog_ms, backlog_rows, oldest_ms = 0, False, 0.0, 0, now_ms
     for i, row in enumerate(queue.rows):
         status, has_started = queue.status[i], table.kv_pages[row] > 0
@@ -93,7 +93,7 @@ def shed(
                 hopeless = status == TOO_LATE or (
                     over_share and wait_ms > _HOPELESS_TTFTS * ttft_ms
                 )
-                drop = hopeless and abs(arrival_ms - batch_ms) > max(ttft_ms / 2, _BATCH_MS)
+                drop = hopeless and not _same_batch(table, row, typical, ttft_ms)
             too_much = backlog_ms > _MOST_BACKLOG_MS or 4 * backlog_rows > len(counts)
             if (
                 status >= TOO_LATE
@@ -134,11 +134,20 @@ def _survey(
 
 
 @inner
-def _median_arrival_ms(table: Table, started: Ints, queue: PrefillQueue, counts: Ints) -> float:
-    """About when the running requests came. One that came with them is part of a batch."""
+def _typical_running(started: Ints, queue: PrefillQueue, counts: Ints) -> int:
+    """The running request of median age, or -1 if there is none."""
     if len(started):
-        return table.arrival_ms[started[len(started) // 2]]
+        return int(started[len(started) // 2])
     for row in queue.rows:
         if counts[row]:
-            return table.arrival_ms[row]
-    return -np.inf
+            return int(row)
+    return -1
+
+
+@inner
+def _same_batch(table: Table, row: int, running: int, ttft_ms: float) -> bool:
+    """Whether a request came to the same service as a running one, and at about the same time."""
+    if running < 0 or table.service[row] != table.service[running]:
+        return False
+    apart_ms = abs(table.arrival_ms[row] - table.arrival_ms[running])
+    return bool(apart_ms <= max(ttft_ms / 2, _BATCH_MS))

@@ -58,6 +58,14 @@ def test_a_batch_on_an_idle_server_is_served_however_long_it_takes():
         assert not served.refused.any()
 
 
+def test_another_service_s_request_does_not_wait_as_part_of_a_batch():
+    batch = [(0, 0.0, 100, 6000, 6000)] * 2
+    slos, sizes = [SLO(5000, 400), SLO(1000, 50)], {"kv_pages": 770, "reserve": ["full"] * 2}
+    served = Served(slos, H100, [*batch, (1, 100.0, 500, 10, 10)], **sizes)
+    assert served.refused.tolist() == [False, False, True]
+    assert served.refused_after_ms[2] < 1100
+
+
 def test_a_prompt_that_no_retry_can_help_is_served_from_spare_time():
     requests = stream(0, 15_000, 60_000, 60_000, 10) + stream(0, 300, 60_000, 3000, 10)
     served = Served([SLO(2000, 50)], H100, requests, context=131_072)

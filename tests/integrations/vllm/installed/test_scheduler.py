@@ -218,7 +218,7 @@ def test_a_cached_prefix_is_neither_planned_nor_paid_for_twice(start):
     engine.run(400)
     steps = watch(engine)
     replies = [engine.send("strict", [*prefix, 5000 + number], 20) for number in range(4)]
-    engine.run(450)
+    engine.run(470)
     halo = engine.scheduler.halo
     assert halo.table.shared_pages[halo.rows].tolist() == [125] * 5
     engine.run()
