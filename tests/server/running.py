@@ -128,7 +128,8 @@ class Server:
 def environment(key="", admin_key="", **variables):
     keys = {"HALO_API_KEY": key, "HALO_ADMIN_KEY": admin_key}
     given = {name: str(value) for name, value in (keys | variables).items() if value}
-    return os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"} | given
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    return os.environ | {"PYTHONPATH": path, "OMP_NUM_THREADS": "1"} | given
 
 
 @contextmanager
