@@ -214,11 +214,12 @@ def test_a_prompt_that_fills_the_context_is_refused_and_the_engine_lives(start):
 def test_a_cached_prefix_is_neither_planned_nor_paid_for_twice(start):
     engine = start(num_gpu_blocks_override=161, max_model_len=2560)
     prefix = list(range(1, 2001))  # 125 pages, so the pool holds it once
-    engine.send("strict", prefix, 100)
+    # With no max_tokens, a new server would keep the rest of the pool for the first reply.
+    engine.send("strict", prefix, 100, max_tokens=128)
     engine.run(400)
     steps = watch(engine)
-    replies = [engine.send("strict", [*prefix, 5000 + number], 20) for number in range(4)]
-    engine.run(470)
+    replies = [engine.send("strict", [*prefix, 5000 + n], 20, max_tokens=32) for n in range(4)]
+    engine.run(450)
     halo = engine.scheduler.halo
     assert halo.table.shared_pages[halo.rows].tolist() == [125] * 5
     engine.run()
