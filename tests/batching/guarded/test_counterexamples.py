@@ -40,6 +40,7 @@ CASES = {
         1,
         [200, 100, 50],
         [Arrival(0, 0, 4, 9, 9), Arrival(100, 1, 2, 9, 9), Arrival(150, 0, 1, 9, 9)],
+        ttft_ms=1000,  # long enough for each to wait for room, where it would otherwise be refused
     ),
     "a TBT is no multiple of the step": evolve(
         slots(2, [75, 50], [Arrival(0, 0, 1, 12, 12)] * 3), pacing=Pacing.unpaced()
