@@ -2,7 +2,7 @@
 
 numba watches only a function's own file, though its cache also holds the functions and constants
 that it uses. So a cached function is named after all the source that it may use: that of its own
-package and of `_SHARED`.
+package, of `_SHARED` and of `_IMPORTED`.
 """
 
 import hashlib
@@ -15,6 +15,7 @@ from typing import Any, ClassVar, TypeVar, cast
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _SHARED = ("batching", "slack", "executor")
+_IMPORTED = {"models": ("ops",)}  # by package
 
 
 def stamped(function: Function) -> Function:
@@ -29,7 +30,7 @@ def stamped(function: Function) -> Function:
 @cache
 def _stamp(package: str) -> str:
     root, digest = files("halolib"), hashlib.sha256()
-    for name in sorted({package, *_SHARED}):
+    for name in sorted({package, *_SHARED, *_IMPORTED.get(package, ())}):
         for source in _sources(root / name):
             digest.update(source)
     return digest.hexdigest()[:12]

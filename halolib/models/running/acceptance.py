@@ -3,12 +3,13 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from halolib.batching.jit import unchecked
 from halolib.executor.interface import Drafts, Step, StepOutput
 from halolib.ops.attention_work import Ints
 from halolib.ops.shift import ANY_TOKEN, NO_DRAFT
 from halolib.ops.tensors import MAX_DRAFTS
 
-_NTH = np.arange(MAX_DRAFTS + 1)
+_NONE_FORCED = np.empty(0, np.int32)
 
 
 def forced_accepts(step: Step, drafts: Drafts) -> Ints:
@@ -21,18 +22,36 @@ def forced_accepts(step: Step, drafts: Drafts) -> Ints:
 
 def expected_samples(step: Step, drafts: Drafts) -> Ints:
     """What each sample of `rows[samples]` must be for the next to count: [rows, MAX_DRAFTS + 1]."""
-    expected = np.full((len(step.rows), len(_NTH)), NO_DRAFT, np.int32)
-    drafted = drafts.counts[:, None] > _NTH
-    expected[drafted] = drafts.token_ids
-    if drafts.accepts is not None:
-        accepts = forced_accepts(step, drafts)[:, None]
-        forced = np.where(drafted & (accepts > _NTH), ANY_TOKEN, NO_DRAFT)
-        np.copyto(expected, forced, where=accepts >= 0)
-    return expected[step.samples]
+    accepts = _NONE_FORCED if drafts.accepts is None else forced_accepts(step, drafts)
+    return _expect(step.samples, drafts.counts, drafts.token_ids, accepts)
 
 
-def accepted_tokens(sampled: Ints, places: NDArray[np.integer], expected: Ints) -> StepOutput:
+def accepted_tokens(sampled: Ints, places: NDArray[np.intp], expected: Ints) -> StepOutput:
     """Each row's samples, up to and with the first that was not the one expected."""
-    samples = sampled.take(places[:, None] + _NTH, mode="clip")
-    accepted = ((samples == expected) | (expected == ANY_TOKEN)).argmin(1)
-    return StepOutput(samples[accepted[:, None] >= _NTH], (accepted + 1).astype(np.int32))
+    return StepOutput(*_accept(sampled, places, expected))
+
+
+@unchecked
+def _expect(samples: NDArray[np.bool_], counts: Ints, token_ids: Ints, accepts: Ints) -> Ints:
+    expected = np.full((len(samples), MAX_DRAFTS + 1), NO_DRAFT, np.int32)
+    sampling = taken = 0
+    for i in range(len(samples)):
+        for nth in range(counts[i]):
+            if not len(accepts) or accepts[i] < 0:
+                expected[sampling, nth] = token_ids[taken + nth]
+            elif nth < accepts[i]:
+                expected[sampling, nth] = ANY_TOKEN
+        sampling, taken = sampling + samples[i], taken + counts[i]
+    return expected[:sampling]
+
+
+@unchecked
+def _accept(sampled: Ints, places: NDArray[np.intp], expected: Ints) -> tuple[Ints, Ints]:
+    tokens, counts, taken = np.empty(expected.size, np.int32), np.empty(len(places), np.int32), 0
+    for i in range(len(places)):
+        for nth in range(MAX_DRAFTS + 1):
+            sample, draft = sampled[places[i] + nth], expected[i, nth]
+            tokens[taken], counts[i], taken = sample, nth + 1, taken + 1
+            if not (sample == draft or draft == ANY_TOKEN):
+                break
+    return tokens[:taken], counts

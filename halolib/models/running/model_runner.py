@@ -120,8 +120,6 @@ class ModelRunner:
         with self.on_device():
             self._logits_pass.warm_up(hosts[0].writer.meta, hosts[0].logprobs)
             self.scoring_cost = self._scorer.warm_up(hosts[0].scores)
-            if self.max_drafts:
-                self._shifter.warm_up()
 
     def launch(self, step: Step) -> None:
         if step.drafts is not None:

@@ -12,6 +12,7 @@ from halolib.architectures.shapes import ModelShape
 from halolib.batching import Limits
 from halolib.batching.jit import unchecked
 from halolib.executor.interface import Drafts, Step
+from halolib.models.running.keys import sampling_key, sampling_keys
 from halolib.models.running.states import delta_sizes, write_delta_work
 from halolib.ops import attention_work
 from halolib.ops.attention_work import Ints
@@ -142,52 +143,29 @@ class StageWriter:
         chosen = np.flatnonzero(samples)
         order = lasts[chosen].argsort()  # by adapter, like the tokens
         extent = Extent(int(totals.sum()), bool(work[1]), len(chosen), order.argsort(), firsts)
+        self._write_meta(step, chosen[order], lasts, spans)
         if drafts is None or not len(drafts.token_ids):
-            self._write_meta(step, chosen[order], 0, lasts, spans)
             return extent
-        self._write_drafts(drafts, firsts)
-        sizes = 1 + drafts.counts[chosen[order]]
-        places, owners = sizes.cumsum() - sizes, chosen[order].repeat(sizes)
-        self._write_meta(step, owners, np.arange(len(owners)) - places.repeat(sizes), lasts, spans)
-        return extent._replace(samples=len(owners), places=places[extent.places], has_drafts=True)
+        return self._write_drafts(drafts, input_batch.seed, extent)
 
-    def _write_drafts(self, drafts: Drafts, firsts: Ints) -> None:
-        token_ids, counts = self._batch[0], drafts.counts
-        offsets = (firsts + 1 - (counts.cumsum() - counts)).repeat(counts)
-        token_ids[offsets + np.arange(len(offsets))] = drafts.token_ids
-        drafts_after = np.empty_like(token_ids)
-        drafts_after[firsts] = counts
-        for pieces, _, work in self._work:
-            attention_work.extend_pieces(pieces[: work[0]], drafts_after)
-
-    def _write_meta(
-        self, step: Step, chosen: NDArray[np.intp], nth: NDArray[np.intp] | int, lasts: Ints,
-        spans: Ints,
-    ) -> None:  # fmt: skip
-        """Each sample follows the `nth` draft of one of the step's rows; 0 is its own token."""
+    def _write_meta(self, step: Step, chosen: NDArray[np.intp], lasts: Ints, spans: Ints) -> None:
         tokens, rows, temperature, top_k, top_p, ranks, keys = self._meta
         input_batch, sampled, count = step.input_batch, step.rows[chosen], len(chosen)
-        tokens[:count], rows[:count], ranks[:count] = lasts[chosen] + nth, sampled, spans[chosen]
+        tokens[:count], rows[:count], ranks[:count] = lasts[chosen], sampled, spans[chosen]
         top_k[:count], top_p[:count] = input_batch.top_k[sampled], input_batch.top_p[sampled]
         asked = input_batch.temperature[sampled]
         temperature[:count] = np.where((asked < _GREEDY_BELOW) | (top_k[:count] == 1), 0, asked)
-        positions = (step.starts + step.counts)[chosen] + nth
-        keys[:count] = sampling_keys(input_batch.seed[sampled], positions)
+        keys[:count] = sampling_keys(input_batch.seed[sampled], (step.starts + step.counts)[chosen])
         rows[count:], temperature[count:], ranks[count:] = PADDING, 0, 0
 
-
-def sampling_keys(seeds: NDArray[np.uint64], positions: NDArray[Any]) -> Ints:
-    """The random bits from which the token at each position is drawn: [*positions.shape, 2]."""
-    keys: Ints = _mix(_mix(seeds) + positions.astype(np.uint64)).view(np.int32)
-    return keys.reshape(*positions.shape, 2)
-
-
-def _mix(bits: NDArray[Any]) -> NDArray[Any]:
-    """SplitMix64's output function, on uint64."""
-    bits = bits + np.uint64(0x9E3779B97F4A7C15)
-    bits = (bits ^ (bits >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
-    bits = (bits ^ (bits >> 27)) * np.uint64(0x94D049BB133111EB)
-    return bits ^ (bits >> 31)
+    def _write_drafts(self, drafts: Drafts, seeds: NDArray[np.uint64], extent: Extent) -> Extent:
+        token_ids, positions = self._batch[:2]
+        drafts_after = _write_draft_ids(extent.firsts, drafts.counts, drafts.token_ids, token_ids)
+        for pieces, _, work in self._work:
+            attention_work.extend_pieces(pieces[: work[0]], drafts_after)
+        places = _sample_drafts(extent.places, drafts_after, positions, seeds, *self._meta)
+        samples = extent.samples + len(drafts.token_ids)
+        return Extent(extent.tokens, extent.has_tiles, samples, places, extent.firsts, True)
 
 
 @unchecked
@@ -210,6 +188,39 @@ def _write_tokens(
     slots[token:] = PADDING
     ranks[token:] = 0
     return firsts
+
+
+@unchecked
+def _write_draft_ids(firsts: Ints, counts: Ints, draft_ids: Ints, token_ids: Ints) -> Ints:
+    """Return the number of drafts that follow each token."""
+    drafts_after, taken = np.zeros_like(token_ids), 0
+    for i in range(len(firsts)):
+        drafts_after[firsts[i]] = counts[i]
+        for nth in range(counts[i]):
+            token_ids[firsts[i] + 1 + nth] = draft_ids[taken + nth]
+        taken += counts[i]
+    return drafts_after
+
+
+@unchecked
+def _sample_drafts(
+    places: NDArray[np.intp], drafts_after: Ints, positions: Ints, seeds: NDArray[np.uint64],
+    tokens: Ints, rows: Ints, temperature: NDArray[np.float32], top_k: Ints,
+    top_p: NDArray[np.float32], ranks: Ints, keys: Ints,
+) -> NDArray[np.intp]:  # fmt: skip
+    """Insert each draft's sample after its row's own. Return where those at `places` now are."""
+    moved, end = np.empty_like(places), 0
+    for old in range(len(places)):
+        moved[old], end = end, end + 1 + drafts_after[tokens[old]]
+    for old in range(len(places) - 1, -1, -1):  # from the last, so that none is overwritten unread
+        token, row = tokens[old], rows[old]
+        for nth in range(1 + drafts_after[token]):
+            new = moved[old] + nth
+            tokens[new], rows[new], temperature[new] = token + nth, row, temperature[old]
+            top_k[new], top_p[new] = top_k[old], top_p[old]
+            ranks[new, 0], ranks[new, 1] = ranks[old, 0], ranks[old, 1]
+            keys[new, 0], keys[new, 1] = sampling_key(seeds[row], positions[token] + nth + 1)
+    return moved[places]
 
 
 @unchecked

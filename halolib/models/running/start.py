@@ -41,7 +41,7 @@ def _strategy_in_use(forced: str | None, model: Model, routes: Routes) -> str:
 
 
 def _warm_up(runner: ModelRunner) -> None:
-    """Run one step on a page that is still unused, to load the numba-compiled host code."""
+    """Run one step on a page that is still unused, to load the host code and the shift kernel."""
     zero, one = np.zeros(1, np.int32), np.ones(1, np.float32)
     pages = np.zeros((1, table_width(runner.limits)), np.int32)
     input_batch = InputBatch(
@@ -49,5 +49,7 @@ def _warm_up(runner: ModelRunner) -> None:
         temperature=one, top_k=zero, top_p=one, seed=np.zeros(1, np.uint64),
     )  # fmt: skip
     step = Step(zero, zero, zero + 1, np.ones(1, np.bool_), input_batch, adopted=zero)
-    runner.launch(step._replace(drafts=Drafts(zero + 1, zero, zero)) if runner.max_drafts else step)
+    if runner.max_drafts:  # No sample matches a draft in flight that was never launched.
+        step = step._replace(drafts=Drafts(zero + 1, zero, in_flight=zero + 1))
+    runner.launch(step)
     runner.collect()
