@@ -84,12 +84,16 @@ def in_daemon_thread(name: str, work: Callable[[], T]) -> Future[T]:
     return result
 
 
-def exit_with_the_parent() -> None:
-    """Exit as soon as standard input closes, which it does however the parent ends."""
+def exit_with_the_parent(first: Callable[[], object] = lambda: None) -> None:
+    """Exit as soon as standard input closes, which it does however the parent ends.
+
+    `first` is called before that, in another thread.
+    """
 
     def watch() -> None:
         while os.read(sys.stdin.fileno(), 4096):
             pass
+        first()
         os._exit(0)
 
     threading.Thread(target=watch, daemon=True).start()

@@ -7,7 +7,6 @@ down, and in the end makes its drivers exit. None of that may reach a process th
 import logging
 import os
 import re
-import sys
 import time
 from contextlib import suppress
 from multiprocessing.connection import Connection
@@ -27,7 +26,7 @@ from halolib.integrations.ray.deployment import EngineReplica, Member, deploy
 from halolib.integrations.ray.messages import Connect, Connected, Deploy, Deployed, Leave, Report
 from halolib.integrations.ray.session import kill_session
 from halolib.server.lifecycle.logs import show_logs
-from halolib.system.processes import in_daemon_thread
+from halolib.system.processes import exit_with_the_parent
 
 log = logging.getLogger("halolib")
 _ROUND_S, _ANSWER_S = 0.5, 2.0
@@ -148,15 +147,8 @@ def _cause_of(status: Any) -> str:
     return f"a replica cannot start: {ours[-1] if ours else escape(text or status.message)}"
 
 
-def _exit_with_the_parent() -> None:
-    while os.read(sys.stdin.fileno(), 4096):
-        pass
-    kill_session(os.getpid())
-    os._exit(0)
-
-
 def main(descriptor: int) -> None:
-    in_daemon_thread("halo-parent", _exit_with_the_parent)
+    exit_with_the_parent(lambda: kill_session(os.getpid()))
     show_logs()
     logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.ERROR)
     with Connection(descriptor) as parent, suppress(EOFError, ConnectionError):
