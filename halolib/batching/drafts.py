@@ -49,10 +49,6 @@ class Spare(NamedTuple):
     masks_ms: float
     bound_ms: float  # the step with no drafts, at its slowest
     least_tokens: float  # the accepted drafts that must be expected for any to be checked
-    idle_ms: float = 0.0  # of a pause before the step, which passes with drafts or without
-
-    def after_pause(self, idle_ms: float) -> "Spare":
-        return self._replace(idle_ms=idle_ms, least_tokens=_LEAST_TOKENS)
 
     def has_room(self, drafts: "DraftPlan | None", idle_ms: float) -> bool:
         """Whether the device may idle after the step, as if the step were that much longer."""
@@ -83,12 +79,8 @@ class DraftPlanner:
         self._correction = DraftCorrection()
         self.use(setup)
         rows = np.empty(0, np.int64)  # Compile both now.
-        self.choose(
-            Plan(rows, rows),
-            Spare(0, 0, 0.0, 0.0, 1.0, 0.0, 0.0, 0.0),
-            np.empty((0, 1)),
-            np.empty(0),
-        )
+        nothing = Spare(0, 0, 0.0, 0.0, 1.0, 0.0, 0.0, 0.0)
+        self.choose(Plan(rows, rows), nothing, np.empty((0, 1)), np.empty(0))
         _survey(table, rows, self._cost, self._bound, self._covered, self._paging)
 
     def use(self, setup: Setup) -> None:
@@ -128,17 +120,18 @@ class DraftPlanner:
         return Spare(tokens, pages, limit_ms, plain_ms, factor, masks_ms, own_ms, least_tokens)
 
     def choose(
-        self, plan: Plan, spare: Spare, chances: Floats, mask_ms: Floats
+        self, plan: Plan, spare: Spare, chances: Floats, mask_ms: Floats, idle_ms: float = 0.0
     ) -> tuple[DraftPlan | None, float]:
         """Choose the drafts, if any pay. Also return the step's uncorrected time, for `observe`.
 
         `chances[i, j]` is the chance that row `plan.rows[i]` has more than `j` drafts accepted.
-        Each of its drafts takes `mask_ms[i]` beyond the cost model.
+        Each of its drafts takes `mask_ms[i]` beyond the cost model. `idle_ms` is a pause before
+        the step, which passes with drafts or without.
         """
         counts, scale = np.zeros(len(plan.rows), np.int64), self._correction.drafted.scale
         drafts, mean_ms, bound_ms = _choose(
             self._table, plan.rows, self._cost, self._bound, self._paging,
-            spare, scale, chances, mask_ms, counts,
+            spare, scale, idle_ms, chances, mask_ms, counts,
         )  # fmt: skip
         if not drafts:
             return None, spare.plain_ms / self._correction.plain.scale
@@ -187,6 +180,7 @@ def _choose(
     paging: StepBudget,
     spare: Spare,
     scale: float,
+    idle_ms: float,
     chances: Floats,
     mask_ms: Floats,
     counts: Ints,
@@ -207,8 +201,8 @@ def _choose(
     mean_ms = predict_ms(cost, starts, ones) - dense_ms(cost, size) + verifying_ms(cost)
     bound_ms = predict_ms(bound, starts, ones) - dense_ms(bound, size) + verifying_ms(bound)
     mean_ms, bound_ms = mean_ms + spare.masks_ms, bound_ms + spare.masks_ms
-    best_tokens, best = _LEAST_GAIN * size + spare.least_tokens, (0, 0.0, 0.0)
-    best_ms = spare.plain_ms + spare.idle_ms
+    best_tokens = _LEAST_GAIN * size + (_LEAST_TOKENS if idle_ms else spare.least_tokens)
+    best_ms, best = spare.plain_ms + idle_ms, (0, 0.0, 0.0)
     tokens, pages, drafts = float(size), spare.pages, 0
     while drafts < spare.tokens:
         i, most = -1, 0.0
@@ -232,7 +226,7 @@ def _choose(
             break
         step_ms = mean_ms + dense_ms(cost, size + drafts)
         # Where the host slows plain steps, it hides some of the time that drafts take the device.
-        expected_ms = max(scale * step_ms, spare.plain_ms) + spare.idle_ms
+        expected_ms = max(scale * step_ms, spare.plain_ms) + idle_ms
         if tokens * best_ms > best_tokens * expected_ms:
             best_tokens, best_ms, best = tokens, expected_ms, (drafts, step_ms, slowest_ms)
     for i in taken[best[0] : drafts]:

@@ -4,12 +4,13 @@ A drafter that has not seen the tokens in flight must guess them too, so each mi
 step's drafts as well. A *pause* avoids that, but the device idles while the host plans.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import accumulate
 from math import prod
 from operator import mul
 
-from halolib.batching.drafts import LEAST_CHANCE, Spare
+from halolib.batching.drafts import LEAST_CHANCE, DraftPlan, Spare
+from halolib.batching.table import Ints
 
 _MOST_ROWS = 16  # with more, drafts are no longer nearly free, so fewer are checked than offered
 _LEAST_GAIN = 0.05  # in tokens per millisecond, since the chances are only estimates
@@ -26,9 +27,8 @@ class Pauses:
         self.idle_ms = _LEAST_IDLE_MS  # the host's time from a step's end to the next's start
         self._masking_ms: float | None = None  # its time for logits processors, after that
         self._surplus = [0.0] * rows  # the accepted drafts to expect of a drafter that has seen all
-        self._ahead: dict[
-            int, Sequence[float]
-        ] = {}  # by row: the chances from this step's token on
+        # By row: the chances from this step's token on.
+        self._ahead: dict[int, Sequence[float]] = {}
 
     def add(self, row: int) -> None:
         self._surplus[row] = 0.0
@@ -50,15 +50,17 @@ class Pauses:
         self._surplus[row] += _LEARNING * (expected - self._surplus[row])
         self._ahead[row] = chances[in_flight:]
 
-    def pays(self, drafts: Mapping[int, int], spare: Spare, device_ms: float) -> bool:
-        """Whether to pause after a step whose rows have these numbers of drafts."""
+    def pays(self, rows: Ints, drafts: DraftPlan | None, spare: Spare, device_ms: float) -> bool:
+        """Whether to pause after a step of these rows."""
         ahead, self._ahead = self._ahead, {}
-        if len(drafts) > _MOST_ROWS:
+        if len(rows) > _MOST_ROWS:
             return False
-        overlapped = paused = float(len(drafts))  # the next step's expected tokens
-        for row in ahead.keys() & drafts.keys():
+        overlapped = paused = float(len(rows))  # the next step's expected tokens
+        for place, row in enumerate(rows.tolist()):
+            if row not in ahead:
+                continue
             surplus = max(self._surplus[row] - spare.least_tokens, 0.0)
-            foreseen = self._foreseen(ahead[row], drafts[row])
+            foreseen = self._foreseen(ahead[row], drafts.counts.item(place) if drafts else 0)
             overlapped += surplus * foreseen
             paused += surplus * (foreseen + _AFTER_A_MISS * (1 - foreseen))
         masking_ms = 0.0
