@@ -1,5 +1,6 @@
 """Reference multi-LoRA operations: the base matmul, shrink (x @ A.T) and expand (@ B.T)."""
 
+import sys
 from pathlib import Path
 
 import torch
@@ -11,7 +12,7 @@ from halolib.ops.tensors import Linear, Projected, Shrunk
 # the weight as the left operand it is quick for the fewest, and oneDNN is for the rest.
 _HAS_BOTH = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
 # On AMD's processors, MKL takes over twice as long for one token as for two.
-_IS_AMD = _HAS_BOTH and "AuthenticAMD" in Path("/proc/cpuinfo").read_text("utf-8")
+_IS_AMD = sys.platform == "linux" and "AuthenticAMD" in Path("/proc/cpuinfo").read_text("utf-8")
 _FEW_TOKENS = range(1 if _IS_AMD else 2, 65) if _HAS_BOTH else ()
 _FEWEST_TOKENS = 4
 _LARGE_WEIGHT = 1 << 18  # a smaller one does not repay the copy
