@@ -1,5 +1,6 @@
-"""A matmul for 16-bit base weights."""
+"""A matmul for base weights that are not quantized."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -9,6 +10,8 @@ from halolib.ops.tiling import plain_tiling
 
 _FEW_RESULTS, _LONGEST_ROW = 512, 4096
 _REGISTER_BYTES = 26 << 20  # of weights, that the registers of all the SMs can hold
+_FEW_TOKENS, _SMALL_BYTES = 16, 8 << 20
+_WARP_INPUTS = 768  # of each of four rows, that fit a warp's registers beside its sums
 
 
 def matmul(x: Tensor, weight: Tensor, out: Tensor) -> None:
@@ -22,6 +25,15 @@ def matmul(x: Tensor, weight: Tensor, out: Tensor) -> None:
         rows, warps = (1, 2) if few else (2, 4)
         _dot_each[triton.cdiv(outputs, rows), tokens](
             x, weight, out, outputs, inputs, rows, triton.next_power_of_2(inputs),
+            num_warps=warps, **early_launch(x.device),
+        )  # fmt: skip
+        return
+    small = inputs <= _LONGEST_ROW and weight.nbytes <= _SMALL_BYTES
+    if small and tokens <= _FEW_TOKENS and x.dtype == torch.float32:
+        block_t = min(triton.next_power_of_2(tokens), 8)
+        warps = triton.next_power_of_2(triton.cdiv(inputs, _WARP_INPUTS))
+        _dot_few[triton.cdiv(outputs, 4), triton.cdiv(tokens, block_t)](
+            x, weight, out, tokens, outputs, inputs, block_t, 4, 64 * warps,
             num_warps=warps, **early_launch(x.device),
         )  # fmt: skip
         return
@@ -66,6 +78,30 @@ def _dot_each(
     values = tl.load(x + token * INPUTS + k, k < INPUTS, 0.0)
     total = tl.sum(own.to(tl.float32) * values.to(tl.float32), 1)
     tl.store(out + token * outputs + row, total, wanted)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _dot_few(
+    x: tl.tensor, weight: tl.tensor, out: tl.tensor, tokens: tl.tensor, outputs: tl.tensor,
+    INPUTS: tl.constexpr, BLOCK_T: tl.constexpr, ROWS: tl.constexpr, BLOCK_K: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:  # fmt: skip
+    """Like `_dot_each`, for a few float32 tokens. Tensor cores would take three passes at them."""
+    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[None, :, None]
+    token = (tl.program_id(1) * BLOCK_T + tl.arange(0, BLOCK_T))[:, None, None]
+    # Two inputs for each thread: with four, its sums would fill its registers.
+    k = tl.max_contiguous(tl.arange(0, BLOCK_K), 2)[None, None, :]
+    weight += tl.minimum(row, outputs - 1) * INPUTS + k
+    x += tl.minimum(token, tokens - 1) * INPUTS + k
+    own: tl.tuple = ()
+    for first in tl.static_range(0, INPUTS, BLOCK_K):
+        own += (tl.load(weight + first, first + k < INPUTS, 0.0),)
+    await_inputs(EARLY)
+    total = tl.zeros([BLOCK_T, ROWS, BLOCK_K], tl.float32)
+    for n in tl.static_range(len(own)):
+        total += own[n] * tl.load(x + n * BLOCK_K, n * BLOCK_K + k < INPUTS, 0.0)
+    total = tl.sum(total, 2, keep_dims=True)
+    tl.store(out + token * outputs + row, total, (token < tokens) & (row < outputs))
 
 
 @triton.jit

@@ -125,6 +125,15 @@ def test_a_lone_tokens_product_with_a_small_matrix_matches_torch(dtype):
     assert not out[:, 515:].any()
 
 
+@pytest.mark.parametrize(("tokens", "inputs"), [(3, 136), (13, 136), (16, 800)])
+def test_a_few_float32_tokens_product_with_a_small_matrix_matches_torch(tokens, inputs):
+    outputs = 512 // tokens + 1
+    x, weight = randn(tokens, inputs), randn(outputs, inputs, std=inputs**-0.5)
+    product_triton.matmul(x, weight, (out := x.new_zeros(tokens + 1, outputs))[:tokens])
+    assert_close(out[:tokens], x @ weight.T)
+    assert not out[tokens].any()
+
+
 def test_the_ptx_widens_every_word_as_the_reference_does():
     """The interpreter cannot run inline PTX, so run its integer instructions here."""
     words = torch.arange(1 << 16)
