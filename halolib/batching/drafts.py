@@ -35,7 +35,7 @@ _FREE_SHARE = 0.1  # of the KV pool: with less free, replies should not grow any
 LEAST_CHANCE = 0.1  # however cheap the device finds a draft, the host has to handle it
 _LEAST_GAIN = 1.03  # in tokens per millisecond; the cost model is no more exact than that
 _LEAST_TOKENS = 0.1  # beyond that gain, since a drafter's unlikely guesses are its most overrated
-_HOST_MS = 0.4  # what a step with drafts costs the host beyond its own time, in the step after it
+_HOST_MS = 0.3  # what a step with drafts costs the host beyond its own time, in the step after it
 
 
 class Spare(NamedTuple):

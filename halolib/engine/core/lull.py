@@ -5,8 +5,8 @@ On a small model the host limits the steps, so whatever it does in vain slows a 
 
 from math import ceil
 
-_STEPS_PER_STRIDE = 16  # after each so many unlikely steps, the drafters are asked more rarely
-_ASKING_EVERY_MS = 2.5  # to ask one takes under 2% of this
+_STEPS_PER_STRIDE = 3  # after each so many unlikely steps, the drafters are asked more rarely
+_ASKING_EVERY_MS = 3.5  # to ask one takes about 1% of this
 
 
 class Lull:
