@@ -28,6 +28,14 @@ def extra_pieces(kv_heads: int) -> int:
     return 2 * max(1, _PROGRAMS // kv_heads)
 
 
+def splits_finely(kind: AttentionKind, itemsize: int) -> bool:
+    """Whether pieces may be shorter than usual. Float32 takes so long over one that this pays.
+
+    Not in a window, where a draft could then see no key of its request's first piece.
+    """
+    return itemsize == 4 and not kind.window
+
+
 def tile_queries(head_dim: int) -> int:
     """Tokens times the query heads that share a KV head. A tile's sums must fit the registers."""
     return 128 if head_dim <= 256 else 32
@@ -64,15 +72,19 @@ def tile_and_wave(shape: ModelShape, sms: int) -> list[int]:
 
 @unchecked
 def list_pieces(
-    firsts: Ints, rows: Ints, starts: Ints, counts: Ints, extra: int, window: int, out: Ints
-) -> int:
+    firsts: Ints, rows: Ints, starts: Ints, counts: Ints, extra: int, fine: bool, window: int,
+    out: Ints,
+) -> int:  # fmt: skip
     """Write the pieces of the requests that have one token in the batch; return their number."""
     decodes = np.flatnonzero(counts == 1)
     contexts = np.minimum(starts[decodes] + 1, window)
     least = -(-contexts.sum() // extra)
     longest = max(least, min(2 * least, _LONG_PIECE))
+    shortest = _SHORTEST_PIECE
+    if fine:  # A piece then takes about as long as merging them all.
+        shortest = min(max(int(4 * contexts.sum() ** 0.5), _KEY_BLOCK), shortest)
     # With no leeway, a few pieces too many would take a second wave, in which most SMs idle.
-    longest = max(_SHORTEST_PIECE, longest + longest // 8)
+    longest = max(shortest, longest + longest // 8)
     listed = 0
     for i in decodes[np.argsort(-contexts)]:
         context = min(starts[i] + 1, window)

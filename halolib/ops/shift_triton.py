@@ -9,7 +9,7 @@ def shift(shifts: Tensor, sampled: Tensor, buffer: Tensor) -> None:
     """One program per row.
 
     It rewrites the `Batch`, which other kernels read before they wait for their predecessor. So it
-    must stay outside a step's graphs, and neither launch early nor let the next kernel do so.
+    must stay outside the layers' graphs, and neither launch early nor let the next kernel do so.
     """
     rows, lines, _ = shifts.shape
     _shift[(rows,)](shifts, sampled, buffer, lines, HEADER, REACH, NO_DRAFT, ANY_TOKEN, num_warps=1)

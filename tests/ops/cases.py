@@ -44,7 +44,9 @@ def heads_shape(heads=4, kv_heads=2, head_dim=16, window=None):
 class Staged:
     """A step of (start, count) requests on shuffled pages, written as the runner writes it."""
 
-    def __init__(self, requests, shape=None, spans=FEW_RANKS, padding=3, drafts=None, **sampling):
+    def __init__(
+        self, requests, shape=None, spans=FEW_RANKS, padding=3, drafts=None, itemsize=2, **sampling
+    ):
         """Of each request's tokens, the last `drafts[i]` are drafts."""
         self.shape = shape or heads_shape()
         starts, counts = np.array(requests, np.int32).T.copy()
@@ -78,7 +80,7 @@ class Staged:
             own = np.array(drafts, np.int32)
             drafted = Drafts(own, np.zeros(own.sum(), np.int32), np.zeros_like(own))
             step = step._replace(counts=counts - own, drafts=drafted)
-        extent = StageWriter(host, self.shape, np.array(spans, np.int32)).write(step)
+        extent = StageWriter(host, self.shape, np.array(spans, np.int32), itemsize).write(step)
         stage.buffer.copy_(host.buffer)
         self.ranks = spans[-1][1]
         contents = extent.has_tiles, extent.has_drafts

@@ -37,7 +37,7 @@ def attend(module, queries, *arguments, how=PLAIN):
 
 
 def check_kernel(requests, heads, dtype, how=PLAIN):
-    staged = Staged(requests, heads_shape(*heads, how.window))
+    staged = Staged(requests, heads_shape(*heads, how.window), itemsize=dtype.itemsize)
     cache = poisoned_cache(staged, requests, dtype, how.window)
     for _ in range(2):  # the second launch finds the counters as the first left them
         queries = randn(len(staged.padded.slots), heads[0], heads[2], dtype=dtype, std=2)
@@ -105,13 +105,15 @@ def test_reference_equals_the_definition():
         assert_close(ours[token], torch.einsum("hp,hpd->hd", weights, values).flatten())
 
 
-@given(st.lists(st.integers(1, 200_000), min_size=1, max_size=40), st.integers(1, 256))
-def test_pieces_cover_each_context_once_and_fit_their_list(contexts, extra):
+@given(
+    st.lists(st.integers(1, 200_000), min_size=1, max_size=40), st.integers(1, 256), st.booleans()
+)
+def test_pieces_cover_each_context_once_and_fit_their_list(contexts, extra, fine):
     index = np.arange(len(contexts), dtype=np.int32)
     starts = np.array(contexts, np.int32) - 1
     pieces = np.zeros((2 * (len(contexts) + extra), attention_work.PIECE_FIELDS), np.int32)
     listed = attention_work.list_pieces(
-        index, index, starts, np.ones_like(index), extra, 1 << 30, pieces
+        index, index, starts, np.ones_like(index), extra, fine, 1 << 30, pieces
     )
     assert listed <= len(contexts) + extra
     for row, context in enumerate(contexts):

@@ -77,7 +77,7 @@ class Layer:
         host, stage = (allocate_stage(self.shape, limits, device=d) for d in ("cpu", DEVICE))
         states = StepStates.by_row(slots)._replace(saves=np.array(saves, np.int32).reshape(-1, 3))
         step = Step(rows, starts, counts, rows < 0, InputBatch.empty(limits), states=states)
-        extent = StageWriter(host, self.shape, np.zeros((1, 2), np.int32)).write(step)
+        extent = StageWriter(host, self.shape, np.zeros((1, 2), np.int32), 4).write(step)
         stage.buffer.copy_(host.buffer)
         parts = [self.inputs[row][start : start + count] for row, _, start, count in chunks]
         x = pad(torch.cat(parts), (0, 0, 0, PADDING), value=torch.nan)

@@ -21,7 +21,7 @@ def check_kernel(decodes, heads, dtype, how=PLAIN, chunks=()):
     drafts = [most if count is None else min(count, most) for _, count in decodes]
     requests = [(start, 1 + count) for (start, _), count in zip(decodes, drafts, strict=True)]
     requests += chunks
-    staged = Staged(requests, shape, drafts=drafts + [0] * len(chunks))
+    staged = Staged(requests, shape, drafts=drafts + [0] * len(chunks), itemsize=dtype.itemsize)
     assert staged.padded.has_drafts
     staged.padded.rows[staged.tokens :] = staged.batch.rows[-1]  # as an earlier step may leave it
     cache = poisoned_cache(staged, requests, dtype, how.window)
@@ -38,6 +38,12 @@ def check_kernel(decodes, heads, dtype, how=PLAIN, chunks=()):
 def test_kernel_equals_reference(heads, dtype):
     decodes = [(0, 3), (62, None), (20, 0), (255, 4), (600, None)]
     check_kernel(decodes, heads, dtype, chunks=[(97, 20)])
+
+
+def test_a_lone_request_in_float32_is_spread_over_pieces_and_parts_of_its_tile():
+    staged = Staged([(239, 16)], heads_shape(3, 1, 16), drafts=[15], itemsize=4)
+    assert staged.batch.work[0].counts[0] == 4
+    check_kernel([(239, None)], (3, 1, 16), torch.float32)
 
 
 @each_dtype
@@ -77,14 +83,20 @@ def test_an_fp8_cache_at_full_size(heads, biased):
 @given(
     st.lists(st.integers(1, 200_000), min_size=1, max_size=40),
     st.integers(1, 256),
-    st.sampled_from([300, 4096, 1 << 30]),
+    st.sampled_from([300, 4096, None]),
+    st.sampled_from([2, 4]),
 )
-def test_the_pieces_that_need_partials_fit_them_and_outlast_any_shift(contexts, extra, window):
+def test_the_pieces_that_need_partials_fit_them_and_outlast_any_shift(
+    contexts, extra, window, itemsize
+):
+    fine = attention_work.splits_finely(heads_shape(window=window).attention_kinds[0], itemsize)
+    window = window or 1 << 30
     index = np.arange(len(contexts), dtype=np.int32)
     starts = np.array(contexts, np.int32) - 1
     pieces = np.zeros((len(contexts) + extra, attention_work.PIECE_FIELDS), np.int32)
     ones = np.ones_like(index)
-    pieces = pieces[: attention_work.list_pieces(index, index, starts, ones, extra, window, pieces)]
+    listed = attention_work.list_pieces(index, index, starts, ones, extra, fine, window, pieces)
+    pieces = pieces[:listed]
     attention_work.extend_pieces(pieces, 3 * ones)
     assert (pieces[2 * extra :, 5] == 1).all()
     for row, context in enumerate(contexts):

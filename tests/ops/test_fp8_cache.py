@@ -38,7 +38,7 @@ def attend(ops, queries, batch, cache, page_table):
 
 
 def check_attention(requests, heads, dtype, biased, drafts=None):
-    staged = Staged(requests, heads_shape(*heads), drafts=drafts)
+    staged = Staged(requests, heads_shape(*heads), drafts=drafts, itemsize=dtype.itemsize)
     bias = KeyBias(randn(heads[1] * heads[2], dtype=dtype, std=0.3), rotary_of(staged, dtype))
     cache = empty_cache(staged, bias.bias, key_bias=bias if biased else None)
     for row, (start, count) in enumerate(requests):

@@ -58,15 +58,17 @@ def test_a_shifted_step_equals_one_staged_where_its_rows_are(ops, forced):
 
     host, truth = allocate_stage(SHAPE, LIMITS), allocate_stage(SHAPE, LIMITS)
     stage = allocate_stage(SHAPE, LIMITS, device=DEVICE)
-    extent = StageWriter(host, SHAPE, SPANS).write(step)
+    extent = StageWriter(host, SHAPE, SPANS, 4).write(step)
+    on_device = torch.from_numpy(sampled).to(DEVICE)
+    graphs = on_device.is_cuda and forced and ops.shift is not reference_ops().shift
+    shifter = Shifter(ops, SHAPE, LIMITS, stage, on_device, graphs=graphs)
     stage.buffer.copy_(host.buffer)
-    shifter = Shifter(ops, SHAPE, LIMITS, stage, torch.from_numpy(sampled).to(DEVICE))
     shifter.remember(rows[samples], places, expected)
     shifts = shifter(step, drafts, extent, host)
 
     moved = in_flight > 0
     batch.token_ids[rows[moved], (starts + right)[moved]] = 50 + rows[moved]
-    StageWriter(truth, SHAPE, SPANS).write(step._replace(starts=starts + right))
+    StageWriter(truth, SHAPE, SPANS, 4).write(step._replace(starts=starts + right))
     for name in ("token_ids", "positions", "rows", "slots", "ranks", "other_slots"):
         assert getattr(stage.batch, name).tolist() == getattr(truth.batch, name).tolist()
     assert [part.tolist() for part in stage.meta] == [part.tolist() for part in truth.meta]

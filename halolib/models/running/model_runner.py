@@ -102,17 +102,20 @@ class ModelRunner:
             parts = ops, routes, weights, self.memory, self._stage
             drafts = self.max_drafts > 0
             self._run = graph_pass(*parts, drafts=drafts) if graphs else eager_pass(*parts)
-            self._shifter = Shifter(ops, shape, limits, self._stage, self.memory.sampled)
+            self._shifter = Shifter(
+                ops, shape, limits, self._stage, self.memory.sampled, graphs=graphs and drafts
+            )
         self._scorer = PromptScorer(weights, self.memory, self._stage.batch.ranks, ops)
+        stages = [allocate_stage(shape, limits, pin_memory=like.is_cuda) for _ in range(2)]
         hosts = [
             _HostBuffers(
-                StageWriter(allocate_stage(shape, limits, pin_memory=like.is_cuda), shape, spans),
+                StageWriter(stage, shape, spans, like.itemsize),
                 torch.empty(limits.step_rows, dtype=torch.int32, pin_memory=like.is_cuda),
                 allocate_logprob_buffers(self.memory.logits),
                 self._scorer.allocate_buffers(),
                 torch.cuda.Event() if like.is_cuda else None,
             )
-            for _ in range(2)
+            for stage in stages
         ]
         self._hosts = cycle(hosts)
         self._in_flight: deque[_PendingStep] = deque()

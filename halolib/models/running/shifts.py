@@ -1,5 +1,6 @@
 """List, for `ops.shift`, what depends on the position of a row that has drafts in flight."""
 
+from functools import partial
 from itertools import cycle
 
 import numpy as np
@@ -12,6 +13,7 @@ from halolib.batching import Limits
 from halolib.batching.jit import inner, unchecked
 from halolib.executor.interface import Drafts, Step
 from halolib.models.running.acceptance import accepted_tokens
+from halolib.models.running.capture import GraphRecorder
 from halolib.models.running.keys import sampling_key
 from halolib.models.running.staging import Extent, Stage
 from halolib.ops.attention_work import PIECE_FIELDS, Ints
@@ -21,14 +23,16 @@ from halolib.ops.tensors import MAX_DRAFTS, PAGE_TOKENS, SamplingMetadata
 
 _AHEAD = np.arange(REACH, dtype=np.int32)
 _ABSENT = -1  # in place of a column's cell
+_CAPTURED_ROWS = 4  # with more, a step is long enough to hide the time of a launch
 
 
 class Shifter:
     """Corrects the device's `stage` by what the last step sampled. On a GPU, it only enqueues."""
 
     def __init__(
-        self, ops: Ops, shape: ModelShape, limits: Limits, stage: Stage, sampled: Tensor
-    ) -> None:
+        self, ops: Ops, shape: ModelShape, limits: Limits, stage: Stage, sampled: Tensor,
+        *, graphs: bool,
+    ) -> None:  # fmt: skip
         self._shift, self._buffer, self._sampled = ops.shift, stage.buffer, sampled
         (_, batch, meta), windows = stage, [kind.window or 0 for kind in shape.attention_kinds]
         self._short_rope_tokens = shape.short_rope_tokens or 0
@@ -45,9 +49,8 @@ class Shifter:
         size = limits.step_rows, lines, HEADER + REACH
         self._on_device = sampled.new_zeros(size)
         # As with the stage, one may still be on its way to the device while the other is written.
-        self._hosts = cycle(
-            [torch.zeros(size, dtype=torch.int32, pin_memory=sampled.is_cuda) for _ in range(2)]
-        )
+        hosts = [torch.zeros(size, dtype=torch.int32, pin_memory=sampled.is_cuda) for _ in range(2)]
+        self._hosts = cycle([(h, h.numpy(), self._capture(h) if graphs else []) for h in hosts])
         self._places = np.zeros(limits.rows, np.int32)
         self._expected = np.full((limits.rows, MAX_DRAFTS + 1), NO_DRAFT, np.int32)
 
@@ -59,17 +62,30 @@ class Shifter:
         """Shift the rows with drafts in flight, and return their lines. `staged` is the host's."""
         if not np.count_nonzero(drafts.in_flight):
             return None
-        host, batch = next(self._hosts), step.input_batch
+        (host, lines, graphs), batch = next(self._hosts), step.input_batch
         rows = *step[:4], drafts.counts, drafts.in_flight
         rope_offsets = batch.is_long(step.rows) * self._short_rope_tokens
-        lines, placed = host.numpy(), (extent.firsts, extent.places, rope_offsets)
+        placed = extent.firsts, extent.places, rope_offsets
         moving = _list_shifts(
             rows, placed, (self._places, self._expected), batch.seed, batch.page_table,
             self._layout, staged.buffer.numpy(), lines,
         )  # fmt: skip
-        on_device = self._on_device[:moving].copy_(host[:moving], non_blocking=True)
-        self._shift(on_device, self._sampled, self._buffer)
+        if moving <= len(graphs):
+            graphs[moving - 1].replay()
+        else:
+            self._launch(host, moving)
         return lines[:moving]
+
+    def _launch(self, host: Tensor, rows: int) -> None:
+        on_device = self._on_device[:rows].copy_(host[:rows], non_blocking=True)
+        self._shift(on_device, self._sampled, self._buffer)
+
+    def _capture(self, host: Tensor) -> list[torch.cuda.CUDAGraph]:
+        """A graph for each small number of rows. This sets a token id, as every step does anew."""
+        host[:, 0, HEADER:] = NO_DRAFT
+        recorder, most = GraphRecorder(), min(_CAPTURED_ROWS, len(host))
+        launches = [partial(self._launch, host, rows) for rows in range(1, most + 1)]
+        return [recorder.capture(launch, warm_up=launch) for launch in launches]
 
 
 @unchecked

@@ -93,9 +93,12 @@ def first_samples(meta: SamplingMetadata, count: int) -> SamplingMetadata:
 
 
 class StageWriter:
-    """Write steps to a host staging buffer. `spans` is [services, 2]: each one's LoRA ranks."""
+    """Write steps to a host staging buffer, for a model whose dtype has `itemsize` bytes.
 
-    def __init__(self, stage: Stage, shape: ModelShape, spans: Ints) -> None:
+    `spans` is [services, 2]: each one's LoRA ranks.
+    """
+
+    def __init__(self, stage: Stage, shape: ModelShape, spans: Ints, itemsize: int) -> None:
         self.stage, self.buffer, self.meta = stage, stage.buffer, stage.meta
         self._batch = [view.numpy() for view in stage.batch[:5]]
         others = stage.batch.other_slots
@@ -107,6 +110,7 @@ class StageWriter:
         self._kinds = [
             (
                 attention_work.extra_pieces(kind.kv_heads),
+                attention_work.splits_finely(kind, itemsize),
                 attention_work.tile_tokens(kind),
                 kind.window or _NO_WINDOW,
             )
@@ -130,11 +134,11 @@ class StageWriter:
             positions, owners = (column[: totals.sum()] for column in self._batch[1:3])
             offsets = input_batch.is_long(owners) * self._short_rope_tokens
             self._rope_positions.numpy()[: len(owners)] = positions + offsets
-        for (extra, tile, window), (pieces, tiles, work) in zip(
+        for (extra, fine, tile, window), (pieces, tiles, work) in zip(
             self._kinds, self._work, strict=True
         ):
             work[0] = attention_work.list_pieces(
-                firsts, rows, starts, counts, extra, window, pieces
+                firsts, rows, starts, counts, extra, fine, window, pieces
             )
             work[1] = attention_work.list_tiles(firsts, rows, starts, counts, tile, tiles)
         if self._delta:

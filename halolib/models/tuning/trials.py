@@ -50,7 +50,7 @@ class Trials:
         )  # fmt: skip
         self._memory = allocate_memory(shape, model.kv_spec, limits, like, one_of_a_kind=True)
         self._stage = allocate_stage(shape, limits, device=like.device)
-        self._writer = StageWriter(allocate_stage(shape, limits), shape, spans)
+        self._writer = StageWriter(allocate_stage(shape, limits), shape, spans, like.itemsize)
         self._inputs = like.new_empty(
             tokens * max(inputs for _, inputs in shape.projections.values())
         ).normal_()
