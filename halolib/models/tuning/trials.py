@@ -10,21 +10,19 @@ import torch
 from numpy.typing import NDArray
 
 from halolib.architectures.tensors import FINAL_NORM
-from halolib.batching import Limits
-from halolib.executor.interface import InputBatch, Step
 from halolib.models.model import Model
 from halolib.models.running.capture import GraphRecorder
-from halolib.models.running.memory import allocate_memory, step_sizes
+from halolib.models.running.memory import step_sizes
 from halolib.models.running.passes import capture_layers
 from halolib.models.running.staging import StageWriter, allocate_stage, first_tokens
+from halolib.models.tuning.trial_step import trial_limits, trial_memory, trial_step
 from halolib.models.weights import Weights
 from halolib.ops.quantized_product import rounds
 from halolib.ops.strategies import project
-from halolib.ops.tensors import PAGE_TOKENS, Batch, Linear, Normed
+from halolib.ops.tensors import Batch, Linear, Normed
 from halolib.partition.green import green_streams
 from halolib.partition.tuning_plan import Choice, Choices
 
-_PROMPT_TOKENS = 128
 _LATER_RANK = 16  # the assumed rank of adapters that will be loaded at run time
 _BUDGET_MS = 3.0  # for one candidate's replays, within these counts:
 _MIN_REPLAYS, _MAX_REPLAYS = 2, 9
@@ -44,11 +42,8 @@ class Trials:
         self.own_product_tokens = 128 if format is None else 256 if rounds(format, like) else 768
         self.groups = {group: bool(_adapted(weights, group)) for group in weights.groups}
         self._ops, self._weights, self._services = ops, weights, len(spans)
-        self._limits = limits = Limits(
-            rows=rows, context=_PROMPT_TOKENS, kv_pages=rows * _PROMPT_TOKENS // PAGE_TOKENS,
-            page_tokens=PAGE_TOKENS, step_tokens=tokens, step_rows=rows,
-        )  # fmt: skip
-        self._memory = allocate_memory(shape, model.kv_spec, limits, like, one_of_a_kind=True)
+        self._limits = limits = trial_limits(tokens, rows)
+        self._memory = trial_memory(shape, model.kv_spec, limits, like)
         self._stage = allocate_stage(shape, limits, device=like.device)
         self._writer = StageWriter(allocate_stage(shape, limits), shape, spans, like.itemsize)
         self._inputs = like.new_empty(
@@ -93,25 +88,9 @@ class Trials:
         return _time([capture_layers(self._recorder, self._ops, c, *rest) for c in candidates])
 
     def _batch(self, tokens: int) -> Batch:
-        """A synthetic batch: one token per request if there are enough rows, else short prompts."""
         if self._staged is None or len(self._staged.slots) != tokens:
-            limits, vocab = self._limits, self._weights.shape.vocab
-            requests = tokens if tokens <= limits.rows else -(-tokens // _PROMPT_TOKENS)
-            rows = np.arange(requests, dtype=np.int32)
-            counts = np.bincount(np.arange(tokens) % requests).astype(np.int32)
-            ids = np.random.default_rng(0).integers(
-                vocab, size=(requests, limits.context), dtype=np.int32
-            )
-            pages = np.arange(limits.kv_pages, dtype=np.int32).reshape(limits.rows, -1)
-            zero = np.zeros_like(rows)
-            input_batch = InputBatch(
-                token_ids=ids, page_table=pages, service=rows % self._services,
-                temperature=zero.astype(np.float32), top_k=zero, top_p=zero.astype(np.float32),
-                seed=zero.astype(np.uint64),
-            )  # fmt: skip
-            extent = self._writer.write(
-                Step(rows, zero, counts, zero.astype(np.bool_), input_batch)
-            )
+            step = trial_step(tokens, self._limits, self._weights.shape.vocab, self._services)
+            extent = self._writer.write(step)
             self._stage.buffer.copy_(self._writer.buffer)
             self._staged = first_tokens(self._stage.batch, tokens, extent.has_tiles)
         return self._staged
