@@ -7,12 +7,12 @@ from typing import Protocol
 from halolib.partition.search import Split, search_split
 from halolib.partition.tuning_plan import Bucket, Choice, Choices, fastest
 
-_FOLDED = Choice()
+_FOLDED, _OWN = Choice(), Choice(own_product=True)
 _MIN_GAIN_RATIO = 0.99  # a gain under 1% is noise, and folded needs the fewest launches
 # A kernel can start early only behind our own product. That may gain this much in a whole step,
 # and shows in no trial of one projection.
 _HEAD_START_US = 3.0
-_NEAR_US = 1.0
+_NEAR_RATIO, _NEAR_US = 1.1, 1.0  # a choice that loses by less alone may still win in a step
 _SWAP_GAIN_RATIO = 0.995  # of a whole step, of which one projection is a small part
 _SHORT_SEARCHES = (1, 64, 256)
 _SHORT_STEP = 8
@@ -66,27 +66,29 @@ def tune(timer: Timer, sizes: Sequence[int], *, thorough: bool) -> Iterator[tupl
 def _with_swaps(
     timer: Timer, tokens: int, choices: Choices, trials: Mapping[str, Mapping[Choice, float]]
 ) -> tuple[Choices, float]:
-    """Try each projection's runner-up in a whole step. Return the best, and its relative time."""
-    swaps = {g: other for g in choices if (other := _runner_up(trials[g], choices[g]))}
-    if not swaps or tokens > timer.own_product_tokens:
-        return choices, 1.0
-    before_ms, *after_ms = timer.steps_ms(
-        tokens, [choices, *({**choices, group: other} for group, other in swaps.items())]
-    )
-    timed = zip(swaps, after_ms, strict=True)
-    gains = {group: swaps[group] for group, ms in timed if ms < _SWAP_GAIN_RATIO * before_ms}
-    if not gains:
-        return choices, 1.0
-    swapped = {**choices, **gains}
-    before_ms, swapped_ms = timer.steps_ms(tokens, [choices, swapped])  # again, against noise
-    return (swapped, swapped_ms / before_ms) if swapped_ms < before_ms else (choices, 1.0)
+    """Make the swap that gains most in a whole step, until none gains. Each projection swaps once.
+
+    Return the choices, and their relative time. One projection's product changes how fast the
+    others run, so swaps that gain one by one may lose together.
+    """
+    ratio, swaps = 1.0, [(g, rival) for g in choices for rival in _rivals(trials[g], choices[g])]
+    while swaps and tokens <= timer.own_product_tokens:
+        swapped = [{**choices, group: rival} for group, rival in swaps]
+        before_ms, *after_ms = timer.steps_ms(tokens, [choices, *swapped])
+        best = after_ms.index(min(after_ms))
+        if after_ms[best] >= _SWAP_GAIN_RATIO * before_ms:
+            break
+        choices, ratio = swapped[best], ratio * after_ms[best] / before_ms
+        swaps = [(group, rival) for group, rival in swaps if group != swaps[best][0]]
+    return choices, ratio
 
 
-def _runner_up(timed: Mapping[Choice, float], chosen: Choice) -> Choice | None:
-    """The fastest other choice with cuBLAS, if it is near enough to win in a whole step."""
-    others = {c: us for c, us in timed.items() if c != chosen and not c.own_product}
-    near = others and min(others.values()) < timed[chosen] + _NEAR_US
-    return fastest(others) if near else None
+def _rivals(timed: Mapping[Choice, float], chosen: Choice) -> list[Choice]:
+    """The fastest other choice with cuBLAS, and our own product, if they are near."""
+    limit_us = _NEAR_RATIO * timed[chosen] + _NEAR_US
+    near = {choice: us for choice, us in timed.items() if choice != chosen and us < limit_us}
+    with_cublas = {choice: us for choice, us in near.items() if not choice.own_product}
+    return ([fastest(with_cublas)] if with_cublas else []) + ([_OWN] if _OWN in near else [])
 
 
 def _unsplit(timer: Timer, group: str, tokens: int) -> list[Choice]:
@@ -120,5 +122,4 @@ def _winner(timed: dict[Choice, float]) -> Choice:
 
 
 def _own_if_near(timed: dict[Choice, float], winner: Choice) -> Choice:
-    own = Choice(own_product=True)
-    return own if timed.get(own, math.inf) < timed[winner] + _HEAD_START_US else winner
+    return _OWN if timed.get(_OWN, math.inf) < timed[winner] + _HEAD_START_US else winner

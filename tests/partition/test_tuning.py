@@ -156,3 +156,32 @@ def test_one_projection_keeps_our_own_product_where_another_loses_by_it():
     bucket = make_plan(bench).buckets[64]
     assert bucket.choices == {"up": Choice(own_product=True), "down": Choice("streams")}
     assert (bucket.step_ms, bucket.folded_ms) == (pytest.approx(193.5), 200)
+
+
+def with_step_times(times_ms):
+    """Three projections whose own product is 5% faster alone, and steps timed by who uses it."""
+    bench = FakeBench(grain=None)
+    bench.groups = dict.fromkeys("abc", False)
+    bench.time = lambda group, tokens, choice: 100 - 5 * choice.own_product
+    bench.steps_ms = lambda tokens, candidates: [
+        times_ms["".join(group for group, choice in choices.items() if choice.own_product)]
+        for choices in candidates
+    ]
+    bucket = make_plan(bench).buckets[64]
+    own = "".join(group for group, choice in bucket.choices.items() if choice.own_product)
+    return own, bucket.step_ms
+
+
+def test_our_own_product_is_added_one_projection_at_a_time_if_all_together_lose():
+    times_ms = {"": 100, "a": 98, "b": 97, "c": 99, "ab": 95, "ac": 98, "bc": 101, "abc": 110}
+    assert with_step_times(times_ms) == ("ab", pytest.approx(95))
+
+
+def test_of_two_swaps_that_lose_together_the_better_one_is_made():
+    times_ms = {"": 100, "a": 100, "b": 100, "c": 100, "ab": 99, "ac": 92, "bc": 94, "abc": 98}
+    assert with_step_times(times_ms) == ("ac", pytest.approx(92))
+
+
+def test_a_swap_that_gains_within_the_noise_is_not_made():
+    times_ms = dict.fromkeys(["a", "b", "c", "ab", "ac", "bc"], 99.8) | {"": 100, "abc": 101}
+    assert with_step_times(times_ms) == ("", 100)
