@@ -10,18 +10,20 @@ from torch import Tensor
 from halolib.architectures.rope import LongRope, Rope, RopeScaling, Yarn
 from halolib.ops.tensors import Rotary
 
+FEWEST_POSITIONS = 128  # the tuner's trials use this many, however short the model's context
+
 
 def make_rotary(rope: Rope, head_dim: int, context: int, like: Tensor) -> Rotary:
-    scaling, query_scales = rope.scaling, None
+    scaling, query_scales, positions = rope.scaling, None, max(context, FEWEST_POSITIONS)
     if isinstance(scaling, Yarn) and scaling.query_beta:
-        spans = torch.arange(context) // scaling.original_context
+        spans = torch.arange(positions) // scaling.original_context
         query_scales = (1 + scaling.query_beta * spans.float().log1p()).to(like.device)
     if isinstance(scaling, LongRope) and context > scaling.original_context:
         # The long factors' rows follow the short ones': see `Batch.rope_positions`.
         long = evolve(rope, scaling=evolve(scaling, short_factors=scaling.long_factors))
         short = rotary_table(rope, head_dim, scaling.original_context)
-        return Rotary(torch.cat([short, rotary_table(long, head_dim, context)]).to(like))
-    return Rotary(rotary_table(rope, head_dim, context).to(like), query_scales)
+        return Rotary(torch.cat([short, rotary_table(long, head_dim, positions)]).to(like))
+    return Rotary(rotary_table(rope, head_dim, positions).to(like), query_scales)
 
 
 def rotary_table(rope: Rope, head_dim: int, context: int) -> Tensor:
