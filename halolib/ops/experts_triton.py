@@ -75,8 +75,10 @@ def _smallest_packed_tiles(routing: Routing, stacked: Stacked) -> tuple[int, int
     if not isinstance(stacked.weight, Mxfp4):
         return 16, 64 if fills_the_gpu else 32, 2, 5, 1
     pairs = 8 if len(routing.weights) <= 8 else 16
+    if fills_the_gpu and pairs == 8:
+        return 8, 64, 2, 4, 1
     if fills_the_gpu:
-        return (8, 64, 2, 4, 1) if pairs == 8 else (16, 128, 2, 3, 1)
+        return (16, 128, 4, 4, 1) if stacked.parts == 2 else (16, 128, 2, 3, 1)
     strands = 2 if stacked.parts == 2 else 4
     return pairs, 32, strands, 4, strands
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from halolib.ops.launch_triton import await_inputs, early_launch, fitting_stages
 from halolib.ops.tiling import plain_tiling
 
-_FEW_RESULTS, _LONGEST_ROW = 512, 4096
+_FEW_RESULTS, _SOME_RESULTS, _LONGEST_ROW = 512, 2048, 4096
 _REGISTER_BYTES = 26 << 20  # of weights, that the registers of all the SMs can hold
 _FEW_TOKENS, _SMALL_BYTES = 16, 8 << 20
 _WARP_INPUTS = 768  # of each of four rows, that fit a warp's registers beside its sums
@@ -29,8 +29,9 @@ def matmul(x: Tensor, weight: Tensor, out: Tensor) -> None:
         )  # fmt: skip
         return
     small = inputs <= _LONGEST_ROW and weight.nbytes <= _SMALL_BYTES
-    if small and tokens <= _FEW_TOKENS and x.dtype == torch.float32:
-        block_t = min(triton.next_power_of_2(tokens), 8)
+    float32 = x.dtype == torch.float32
+    if small and (tokens <= _FEW_TOKENS if float32 else tokens * outputs <= _SOME_RESULTS):
+        block_t = min(triton.next_power_of_2(tokens), 8 if float32 else 2)
         warps = triton.next_power_of_2(triton.cdiv(inputs, _WARP_INPUTS))
         _dot_few[triton.cdiv(outputs, 4), triton.cdiv(tokens, block_t)](
             x, weight, out, tokens, outputs, inputs, block_t, 4, 64 * warps,
@@ -86,7 +87,10 @@ def _dot_few(
     INPUTS: tl.constexpr, BLOCK_T: tl.constexpr, ROWS: tl.constexpr, BLOCK_K: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Like `_dot_each`, for a few float32 tokens. Tensor cores would take three passes at them."""
+    """Like `_dot_each`, for a router's tokens, or for a few in float32.
+
+    Tensor cores would take three passes at float32.
+    """
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[None, :, None]
     token = (tl.program_id(1) * BLOCK_T + tl.arange(0, BLOCK_T))[:, None, None]
     # Two inputs for each thread: with four, its sums would fill its registers.
@@ -95,7 +99,7 @@ def _dot_few(
     x += tl.minimum(token, tokens - 1) * INPUTS + k
     own: tl.tuple = ()
     for first in tl.static_range(0, INPUTS, BLOCK_K):
-        own += (tl.load(weight + first, first + k < INPUTS, 0.0),)
+        own += (tl.load(weight + first, first + k < INPUTS, 0.0).to(tl.float32),)
     await_inputs(EARLY)
     total = tl.zeros([BLOCK_T, ROWS, BLOCK_K], tl.float32)
     for n in tl.static_range(len(own)):

@@ -1,4 +1,8 @@
-"""Tiles of the matmuls, and of the kernels that consume a projection, tuned on Hopper."""
+"""Tiles of the matmuls, and of the kernels that consume a projection, tuned on Hopper.
+
+Judge a tile by the time of a whole step. A kernel that launches early shares the SMs with the one
+before it, and may then take a third longer than it does alone.
+"""
 
 from typing import NamedTuple
 
@@ -20,10 +24,14 @@ _FEW_ADAPTERS = {
     "rope": [(32, Tiling(16, 0, 64, 8)), (256, Tiling(16, 0, 16, 4)), (_ANY, Tiling(16, 0, 16, 1))],
     "silu": [
         (16, Tiling(16, 64, 64, 4)),
-        (64, Tiling(16, 64, 16, 2)),
+        (128, Tiling(16, 128, 16, 4)),
         (_ANY, Tiling(32, 64, 16, 4)),
     ],
-    "norm": [(128, Tiling(16, 64, 64, 4)), (_ANY, Tiling(16, 256, 16, 4))],
+    "norm": [
+        (64, Tiling(16, 64, 64, 4)),
+        (128, Tiling(16, 128, 16, 4)),
+        (_ANY, Tiling(16, 256, 16, 4)),
+    ],
 }
 _MANY_ADAPTERS = {
     "rope": [(64, Tiling(16, 0, 64, 8)), (512, Tiling(16, 0, 32, 4)), (_ANY, Tiling(16, 0, 16, 1))],
@@ -71,12 +79,14 @@ def product_tiling(tokens: int, weight: Quantized, *, rounded: bool) -> ProductT
         tiles = -(-tokens // block_t) * -(-outputs // block_n)
         return ProductTiling(block_t, block_n, min(max(programs // tiles, 1), 8), warps, stages)
 
+    if rounded and tokens <= 64:
+        return split(64, 64 if long else 1, 4, 8 if narrow else 3)
     if rounded and tokens <= 128:
-        return split(64, 128 if long and tokens <= 64 else 1, 4, 6 if narrow or tokens <= 64 else 4)
+        return split(64, 1, 4, 6 if narrow else 4)
     if rounded and outputs <= 4096:
         return split(128, 1, 8, 6)
     if rounded:
-        return split(64, 1, 4, 4) if narrow else split(256, 1, 8, 4)
+        return split(64, 1, 4, 4) if narrow else ProductTiling(256, 128, 1, 8, 4)
     if tokens == 1 and not int4 and (outputs <= 4096 or not narrow):
         strands = 4 if narrow else 2
         return ProductTiling(block_t, 16, 1, strands, 6, strands)
@@ -97,6 +107,7 @@ def product_tiling(tokens: int, weight: Quantized, *, rounded: bool) -> ProductT
 
 
 _ROUTER_OUTPUTS = 128
+_HALF_WAVE_OUTPUTS = 66 * 64  # tiles of 64 outputs for half the SMs
 
 
 class PlainTiling(NamedTuple):
@@ -112,9 +123,11 @@ def plain_tiling(tokens: int, outputs: int) -> PlainTiling:
     block_t = min(128, max(16, 1 << (tokens - 1).bit_length()))
     if outputs <= _ROUTER_OUTPUTS:
         return PlainTiling(16, 16, 512, 2, 5)
-    if outputs < 4096 and 32 < tokens <= 64:
-        return PlainTiling(32, 64, 128, 4, 8)
+    if outputs <= _HALF_WAVE_OUTPUTS and 32 < tokens <= 128:
+        return PlainTiling(block_t // 2, 64, 128, 4, 6)
     # Few tiles leave SMs idle, so each must keep more bytes in flight.
     if tokens <= 16 or (tokens <= 256 and outputs <= 8192):
         return PlainTiling(block_t, 64, 128, 4, 6)
+    if 32 < tokens <= 64:
+        return PlainTiling(block_t, 64, 128, 4, 3)
     return PlainTiling(block_t, 128, 64, 8, 3)
