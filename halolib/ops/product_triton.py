@@ -12,6 +12,7 @@ _FEW_RESULTS, _SOME_RESULTS, _LONGEST_ROW = 512, 2048, 4096
 _REGISTER_BYTES = 26 << 20  # of weights, that the registers of all the SMs can hold
 _FEW_TOKENS, _SMALL_BYTES = 16, 8 << 20
 _WARP_INPUTS = 768  # of each of four rows, that fit a warp's registers beside its sums
+_LINE_BITS, _LINES_AHEAD = tl.constexpr(8 * 128), tl.constexpr(8)  # of the L2 cache
 
 
 def matmul(x: Tensor, weight: Tensor, out: Tensor) -> None:
@@ -55,12 +56,24 @@ def _matmul(
     token = tl.program_id(0) * BLOCK_T + tl.arange(0, BLOCK_T)
     column = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
     live, wanted = token < tokens, column < outputs
+    if EARLY and tl.program_id(0) == 0:
+        _prefetch_rows(weight, tl.minimum(column, outputs - 1), inputs)
     await_inputs(EARLY)
     # The weight is the left operand, which tensor cores need 64 rows tall; tokens may be few.
     total = dot_rows(weight, column, wanted, x, token, live, inputs, 0, inputs, BLOCK_K)
     tl.store(
         out + token[None, :] * outputs + column[:, None], total, wanted[:, None] & live[None, :]
     )
+
+
+@triton.jit
+def _prefetch_rows(weight: tl.tensor, row: tl.tensor, inputs: tl.tensor) -> None:
+    """Fetch the start of these rows into the L2 cache, while the kernel before still runs."""
+    LINE: tl.constexpr = _LINE_BITS // weight.dtype.element_ty.primitive_bitwidth
+    k = tl.minimum(tl.arange(0, _LINES_AHEAD) * LINE, inputs - 1)
+    lines = (weight + row[:, None] * inputs + k[None, :]).to(tl.int64)
+    CODE: tl.constexpr = "prefetch.global.L2 [$1]; mov.b32 $0, 0;"
+    tl.inline_asm_elementwise(CODE, "=r,l", [lines], tl.int32, False, 1)
 
 
 @triton.jit
