@@ -11,7 +11,7 @@ from halolib.architectures.layers import EXPERT_PROJECTIONS, ClampedGate, LayerS
 from halolib.architectures.shapes import NAMED_SHAPES
 from halolib.architectures.shards import Shard
 from halolib.models.expert_weights import allocate_experts, store_experts
-from halolib.ops import experts_triton, mxfp4, mxfp4_triton, product_triton, routing_triton
+from halolib.ops import experts_triton, mxfp4, mxfp4_triton, routing_triton
 from halolib.ops.backends import reference_ops
 from halolib.ops.experts import mix_experts, route
 from halolib.ops.lora import finish
@@ -108,30 +108,6 @@ def test_an_overflow_stays_in_its_own_token_and_adapter():
     after = experts_triton.mix_experts(x, router, *rest)
     assert not after[:2].isfinite().any()
     assert torch.equal(after[2:], before[2:])
-
-
-@each_dtype
-def test_a_routers_product_for_a_few_tokens_matches_torch(dtype):
-    x, weight = randn(2, 40, dtype=dtype), randn(5, 40, dtype=dtype)
-    product_triton.matmul(x, weight, out := x.new_empty(2, 5))
-    assert_close(out, x @ weight.T)
-
-
-@each_dtype
-def test_a_lone_tokens_product_with_a_small_matrix_matches_torch(dtype):
-    x, weight = randn(1, 40, dtype=dtype), randn(515, 40, dtype=dtype)
-    product_triton.matmul(x, weight, (out := x.new_zeros(1, 520))[:, :515])
-    assert_close(out[:, :515], x @ weight.T)
-    assert not out[:, 515:].any()
-
-
-@pytest.mark.parametrize(("tokens", "inputs"), [(3, 136), (13, 136), (16, 800)])
-def test_a_few_float32_tokens_product_with_a_small_matrix_matches_torch(tokens, inputs):
-    outputs = 512 // tokens + 1
-    x, weight = randn(tokens, inputs), randn(outputs, inputs, std=inputs**-0.5)
-    product_triton.matmul(x, weight, (out := x.new_zeros(tokens + 1, outputs))[:tokens])
-    assert_close(out[:tokens], x @ weight.T)
-    assert not out[tokens].any()
 
 
 def test_the_ptx_widens_every_word_as_the_reference_does():

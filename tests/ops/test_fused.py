@@ -26,9 +26,10 @@ each_batch = pytest.mark.parametrize(
         (SMALL, [(0, 0)], False),
         (SMALL, FEW_RANKS, True),
         (SMALL, MANY_RANKS, False),
+        ([*SMALL, (3, 50)], FEW_RANKS, True),
         (LARGE, MANY_RANKS, True),
     ],
-    ids=["no-lora", "few-ranks", "many-ranks", "large"],
+    ids=["no-lora", "few-ranks", "many-ranks", "medium", "large"],
 )
 
 

@@ -191,3 +191,18 @@ def test_fp8_arithmetic_adds_only_the_rounding_of_the_input(own, tokens, group, 
     assert max(errors) < 0.04
     if is_hopper(x.values.device):
         assert (min(errors) > 0.01) == (not own or (tokens > 1 and not group))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [15, 47])
+@pytest.mark.parametrize(
+    ("parts", "inputs"), [((14336, 14336), 4096), ((4096,), 14336), ((2048,), 8192)]
+)
+def test_fp8_arithmetic_at_full_size(parts, inputs, tokens):
+    staged, dtype = Staged([(0, tokens)] * 4), torch.bfloat16
+    linear = random_linear(NAMED_FORMATS["fp8"], parts, staged.ranks, dtype, inputs)
+    ranks = staged.padded.ranks
+    x = Normed(randn(len(ranks), inputs, dtype=dtype))
+    expected = finish(project(reference_ops(), Choice(), x, linear, ranks))
+    ours = finish(project(triton_ops(), Choice(own_product=True), x, linear, ranks))
+    assert max(map(relative_error, ours, expected)) < 0.04
