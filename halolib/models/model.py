@@ -14,7 +14,7 @@ from halolib.models.loaders.adapters import Base
 from halolib.models.weights import Weights
 from halolib.ops.backends import Ops
 
-# The last release that changed step times. Tuning plans and profiles measured since stay valid.
+# Tuning plans and profiles measured since this release stay valid: later kernels are no slower.
 _KERNELS_RELEASE = "0.1.0"
 
 

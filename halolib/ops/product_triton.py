@@ -8,7 +8,7 @@ from torch import Tensor
 from halolib.ops.launch_triton import await_inputs, early_launch, fitting_stages
 from halolib.ops.tiling import plain_tiling
 
-_FEW_RESULTS, _SOME_RESULTS, _LONGEST_ROW = 512, 2048, 4096
+_DOT_EACH_RESULTS, _DOT_FEW_RESULTS, _LONGEST_ROW = 512, 2048, 4096
 _REGISTER_BYTES = 26 << 20  # of weights, that the registers of all the SMs can hold
 _FEW_TOKENS, _SMALL_BYTES = 16, 8 << 20
 _WARP_INPUTS = 768  # of each of four rows, that fit a warp's registers beside its sums
@@ -21,7 +21,7 @@ def matmul(x: Tensor, weight: Tensor, out: Tensor) -> None:
     cuBLAS tiles for the whole GPU, and its clusters may not launch on SMs split by twos.
     """
     tokens, (outputs, inputs) = len(x), weight.shape
-    few = tokens * outputs <= _FEW_RESULTS
+    few = tokens * outputs <= _DOT_EACH_RESULTS
     if inputs <= _LONGEST_ROW and (few or (tokens == 1 and weight.nbytes <= _REGISTER_BYTES)):
         rows, warps = (1, 2) if few else (2, 4)
         _dot_each[triton.cdiv(outputs, rows), tokens](
@@ -31,7 +31,7 @@ def matmul(x: Tensor, weight: Tensor, out: Tensor) -> None:
         return
     small = inputs <= _LONGEST_ROW and weight.nbytes <= _SMALL_BYTES
     float32 = x.dtype == torch.float32
-    if small and (tokens <= _FEW_TOKENS if float32 else tokens * outputs <= _SOME_RESULTS):
+    if small and (tokens <= _FEW_TOKENS if float32 else tokens * outputs <= _DOT_FEW_RESULTS):
         block_t = min(triton.next_power_of_2(tokens), 8 if float32 else 2)
         warps = triton.next_power_of_2(triton.cdiv(inputs, _WARP_INPUTS))
         _dot_few[triton.cdiv(outputs, 4), triton.cdiv(tokens, block_t)](
@@ -100,7 +100,7 @@ def _dot_few(
     INPUTS: tl.constexpr, BLOCK_T: tl.constexpr, ROWS: tl.constexpr, BLOCK_K: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Like `_dot_each`, for a router's tokens, or for a few in float32.
+    """Like `_dot_each`, for somewhat more results in 16 bits, or for a few tokens in float32.
 
     Tensor cores would take three passes at float32.
     """

@@ -67,6 +67,7 @@ class ProductTiling(NamedTuple):
 
 
 _NARROW = 12_288  # up to this many outputs, a matrix needs small tiles or split-K to fill the GPU
+_ONE_WAVE_OUTPUTS = 6144  # each tile of 64 outputs, and each program of the shrink, gets an SM
 
 
 def product_tiling(tokens: int, weight: Quantized, *, rounded: bool) -> ProductTiling:
@@ -80,7 +81,8 @@ def product_tiling(tokens: int, weight: Quantized, *, rounded: bool) -> ProductT
         return ProductTiling(block_t, block_n, min(max(programs // tiles, 1), 8), warps, stages)
 
     if rounded and tokens <= 64:
-        return split(64, 64 if long else 1, 4, 8 if narrow else 3)
+        stages = 8 if outputs <= _ONE_WAVE_OUTPUTS else 6 if narrow else 3
+        return split(64, 127 if long else 1, 4, stages)  # split-K only below 64 tiles
     if rounded and tokens <= 128:
         return split(64, 1, 4, 6 if narrow else 4)
     if rounded and outputs <= 4096:

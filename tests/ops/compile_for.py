@@ -35,6 +35,7 @@ def compile_only(self, *args, grid, warmup, run=JITFunction.run, **options):
     KERNELS[kernel.name] = {
         "matmuls": len(re.findall(r"[HQ]G?MMA\.", sass)),
         "waits": sass.count("WARPGROUP.DEPBAR"),
+        "prefetches": kernel.asm["ptx"].count("prefetch.global"),
         "spills": sass.count("STL"),
         "shared_bytes": kernel.metadata.shared,
     }
@@ -66,7 +67,9 @@ def main():
     batch = Batch(*[ints] * 5, (WorkLists(ints, ints, ints),))
     queries = ops.rope_and_cache(qkv, None, Rotary(like.new_empty(64, 128)), batch, cache)
     ops.attend(queries, batch, cache, ints, queries.flatten(1), Attending())
-    print(json.dumps(KERNELS))
+    quantized_matmul = KERNELS["_matmul"]  # the plain one has the same name
+    ops.matmul(x.values, like.new_empty(768, 512), like.new_empty(64, 768))
+    print(json.dumps(KERNELS | {"_matmul": quantized_matmul, "plain": KERNELS["_matmul"]}))
 
 
 if __name__ == "__main__":

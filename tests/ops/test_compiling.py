@@ -18,11 +18,12 @@ def test_on_hopper_matmuls_stay_in_flight():
     for name in ("prefill", "_matmul"):
         assert 0 < kernels[name]["waits"] < kernels[name]["matmuls"]
     assert kernels["prefill"]["shared_bytes"] <= 227 << 10
+    assert kernels["plain"]["prefetches"]
 
 
 def test_an_a100_needs_no_fp8_instruction():
     kernels = compiled("80", "fp8", "fp8")
-    assert kernels.keys() == {"_matmul", "_rope_and_cache", "_decode", "_prefill"}
+    assert kernels.keys() == {"_matmul", "_rope_and_cache", "_decode", "_prefill", "plain"}
     assert all(kernels[name]["matmuls"] for name in ("_matmul", "_decode", "_prefill"))
     assert max(kernel["shared_bytes"] for kernel in kernels.values()) <= 163 << 10
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from halolib.ops import product_triton
+from halolib.ops.tiling import plain_tiling
 from tests.ops.cases import assert_close, each_dtype, randn
 
 
@@ -35,8 +36,14 @@ def test_a_few_float32_tokens_product_with_a_small_matrix_matches_torch(tokens, 
     check_product(tokens, 512 // tokens + 1, inputs, torch.float32)
 
 
+@pytest.mark.parametrize(("tokens", "outputs", "inputs"), [(17, 32, 136), (3, 173, 770)])
+def test_a_routers_product_for_more_tokens_in_16_bits_matches_torch(tokens, outputs, inputs):
+    check_product(tokens, outputs, inputs, torch.half)
+
+
 @pytest.mark.parametrize("tokens", [33, 100])
 def test_a_narrow_matrixs_tokens_are_split_between_two_tiles(tokens):
+    assert tokens / 2 <= plain_tiling(tokens, 130).tokens < tokens
     check_product(tokens, 130, 72, torch.float32)
 
 
