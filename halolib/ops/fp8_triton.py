@@ -11,6 +11,7 @@ from halolib.ops.devices import has_fp8
 from halolib.ops.launch_triton import await_inputs, early_launch
 from halolib.ops.shrink_triton import TILE_TOKENS, Shrink, ShrinkGrid, plan_shrink, shrink_tile
 from halolib.ops.tensors import FP8, Linear
+from halolib.ops.tiling import rounding_warps
 
 _SHRINK_PROGRAMS = 400  # many short ones, since the product waits for them
 
@@ -29,7 +30,8 @@ def round_tokens(
     work, grid = plan_shrink(x, linear, spans, shrunk, _SHRINK_PROGRAMS, block_bytes=256)
     _round[grid.programs + TILE_TOKENS, triton.cdiv(tokens, TILE_TOKENS)](
         x, words, scales, work, tokens, *grid, inputs, BLOCK_INPUTS, len(scales) > 1, TILE_TOKENS,
-        has_fp8(x.device), num_stages=4, **early_launch(x.device),
+        has_fp8(x.device), num_warps=4 if work else rounding_warps(tokens, inputs), num_stages=4,
+        **early_launch(x.device),
     )  # fmt: skip
     return words.view(FP8), scales
 

@@ -84,7 +84,7 @@ def product_tiling(tokens: int, weight: Quantized, *, rounded: bool) -> ProductT
         stages = 8 if outputs <= _ONE_WAVE_OUTPUTS else 6 if narrow else 3
         return split(64, 127 if long else 1, 4, stages)  # split-K only below 64 tiles
     if rounded and tokens <= 128:
-        return split(64, 1, 4, 6 if narrow else 4)
+        return split(64, 1, 4, 8 if long else 6) if narrow else split(128, 1, 8, 6)
     if rounded and outputs <= 4096:
         return split(128, 1, 8, 6)
     if rounded:
@@ -106,6 +106,11 @@ def product_tiling(tokens: int, weight: Quantized, *, rounded: bool) -> ProductT
             else split(128, 1, block_t // 8, 4)
         )
     return split(128, 132, 8, 4 if tokens <= 128 else 3)
+
+
+def rounding_warps(tokens: int, inputs: int) -> int:
+    """For a program that rounds one token to FP8. Longer rows gain nothing from more warps."""
+    return 16 if tokens <= 256 and 2048 < inputs <= 4096 else 4
 
 
 _ROUTER_OUTPUTS = 128

@@ -194,7 +194,7 @@ def test_fp8_arithmetic_adds_only_the_rounding_of_the_input(own, tokens, group, 
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [15, 47])
+@pytest.mark.parametrize("tokens", [15, 30, 47])
 @pytest.mark.parametrize(
     ("parts", "inputs"), [((14336, 14336), 4096), ((4096,), 14336), ((2048,), 8192)]
 )
