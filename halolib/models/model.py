@@ -14,7 +14,7 @@ from halolib.models.loaders.adapters import Base
 from halolib.models.weights import Weights
 from halolib.ops.backends import Ops
 
-# Tuning plans and profiles measured since this release stay valid: later kernels are no slower.
+# The oldest release whose cached tuning plans and profiles are still used.
 _KERNELS_RELEASE = "0.1.0"
 
 
