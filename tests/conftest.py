@@ -29,6 +29,12 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """These slow files would come last, and leave one worker running long after the other."""
+    first = "tests/testing/", "tests/test_wheel.py"
+    items.sort(key=lambda item: not item.nodeid.startswith(first))
+
+
 def pytest_collection_finish():
     gc.freeze()  # the modules and the tests themselves last to the end
 
