@@ -1,4 +1,5 @@
 from collections import deque
+from functools import partial
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from halolib.batching.cost import cost_fault
 from halolib.engine.profiling import cpu_survey
 from halolib.engine.profiling.cpu_survey import measure_cpu
 from halolib.engine.profiling.gpu_survey import Rounding, measure_gpu
-from halolib.profiles.windows import Windows
+from halolib.profiles.windows import NO_WINDOWS, Windows
 
 SIZES = (1, 4, 16, 64, 128, 256, 384, 512, 640, 768, 1024, 1280, 1536, 2048, 3072, 4096)
 DENSE_MS = (5.9, 6.0, 6.2, 6.8, 7.4, 8.7, 10.6, 12.4, 15.8, 18.6, 23.2, 29.5, 36, 44.5, 66, 88)
@@ -191,6 +192,25 @@ def test_the_cost_of_context_is_not_bent_to_follow_the_stairs(seed, context_ms, 
 
     fitted = Device(time_of, evolve(ON_GPU, kv_pages=kv_pages), overlaps=True).measure()
     assert fitted.context_ms == pytest.approx(context_ms, rel=0.05)
+
+
+@pytest.mark.parametrize("windows", [NO_WINDOWS, Windows(1024, 0.84, 0.84)])
+@pytest.mark.parametrize("kv_pages", [1000, 2400, 4000, 5000, 6500, 8500, 10500])
+def test_the_cost_of_context_is_found_where_the_weights_leave_a_small_pool(kv_pages, windows):
+    cost = windows.apply(SLOW._replace(context_ms=1.7e-4))
+
+    def time_of(_, starts, counts):
+        """A decode reads whole blocks of 64 keys."""
+        starts, counts = np.asarray(starts), np.asarray(counts)
+        return cost.step_ms(np.where(counts == 1, starts | 63, starts), counts)
+
+    device = Device(time_of, evolve(ON_GPU, kv_pages=kv_pages), overlaps=True)
+    device.cost = cost
+    fitted = device.measure(windows=windows)
+    full_pool = [step(kv_pages * 16 // context, context) for context in (600, 4000)]
+    assert ratios(fitted, partial(time_of, None), full_pool).min() > 1 / (1 + fitted.jitter)
+    assert fitted.context_ms == pytest.approx(cost.context_ms, rel=0.15)
+    assert device.unknown_pages == 0
 
 
 @settings(max_examples=40)

@@ -27,7 +27,7 @@ from halolib.profiles.windows import Windows
 from halolib.system.store import cache_path, write_cached
 
 _log = logging.getLogger(__name__)
-_METHOD = 3  # the fitting method's version: increment it to invalidate cached profiles
+_METHOD = 4  # the fitting method's version: increment it to invalidate cached profiles
 # Tokens for each expert, in a step that is taken to read them all. Routers have favourites, so a
 # GPU's are many. On a CPU each token takes so long that a few cover the experts which they miss.
 _GPU_VISITS, _CPU_VISITS = 16, 2

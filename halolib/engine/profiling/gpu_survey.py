@@ -17,6 +17,9 @@ from halolib.profiles.fit import fit_trend
 from halolib.profiles.windows import NO_WINDOWS, Windows
 
 _HALF_LONG_ROWS = 7  # A few long contexts among short ones, as in real traffic, are slow to read.
+# A decode reads keys in blocks of 64, so contexts that differ by a block or two hide their cost.
+# Where the pool leaves each row too few tokens, it is divided again among fewer and longer rows.
+_SHORT_ROW_TOKENS, _LONGER_ROW_TOKENS = 256, 1024
 _WARM_MS, _WARM_STEPS = 800.0, 16  # whichever is less
 _ROUNDS, _ROUNDS_IF_SLOW, _SLOW_ROUND_MS = 4, 3, 3000.0
 _REPEATS = 4  # in each round, of the steps whose differences are taken
@@ -63,6 +66,10 @@ def measure_gpu(
     cost = _terms(plain, decoding, decoding_ms, prefilling, prefilling_ms)
     if recurrent:
         cost = cost._replace(sample_ms=cost.sample_ms + _state_ms(prober, cost, decoding[0]))
+    if np.median(prober.length) <= _SHORT_ROW_TOKENS:
+        rows = max(executor.limits.kv_tokens // _LONGER_ROW_TOKENS, 1)
+        longer = Prober(executor, clock, vocab, services, most_rows=rows)
+        cost = cost._replace(context_ms=_measure_context(longer, plain, windows))
     usual_ms = np.median(steps_ms, axis=0)
     dense_ms = usual_ms - [cost.step_ms(step.starts, step.counts) for step in steps]
     dense_ms = np.maximum.accumulate(np.maximum(dense_ms, usual_ms.min() / 2))
@@ -89,12 +96,17 @@ def _typical_step(prober: Prober, tokens: int) -> Probe:
 def _contrasts(prober: Prober, tokens: int, windows: Windows) -> tuple[list[Probe], list[Probe]]:
     """The steps that `_terms` compares: those of decodes, and those of one chunk."""
     length = prober.length.astype(np.int32)
-    context = np.minimum(length, np.median(length)).astype(np.int32)
-    within = np.minimum(context, windows.window_tokens or context)  # or both may read as much
-    near, far = (Probe(starts, np.ones_like(starts)) for starts in (within // 8, context - 1))
+    near, far = _near_and_far(prober, windows)
     decoding = [near._replace(samples=False), near, near._replace(filters=True), far]
     tokens = max(min(tokens, length[0] // 4), 1)
     return decoding, [chunk(tokens, 0), chunk(tokens, length[0] - tokens)]
+
+
+def _near_and_far(prober: Prober, windows: Windows) -> tuple[Probe, Probe]:
+    """A decode in every row, at a short context and at a long one."""
+    context = np.minimum(prober.length, np.median(prober.length)).astype(np.int32)
+    within = np.minimum(context, windows.window_tokens or context)  # or both may read as much
+    return Probe(within // 8, np.ones_like(context)), Probe(context - 1, np.ones_like(context))
 
 
 def _terms(
@@ -108,18 +120,31 @@ def _terms(
     unsampled_ms, near_ms, filtered_ms, far_ms = np.median(decoding_ms.reshape(-1, 4), axis=0)
     shallow_ms, deep_ms = np.median(prefilling_ms.reshape(-1, 2), axis=0)
     near, far, rows = decoding[1], decoding[3], len(decoding[0].counts)
-
-    def slope(more_ms: float, more_work: float) -> float:
-        return max(float(more_ms / more_work), 0.0) if more_work else 0.0
-
     shallow, deep = (plain._replace(pair_ms=1).step_ms(p.starts, p.counts) for p in prefilling)
-    few, many = (plain._replace(context_ms=1).step_ms(p.starts, p.counts) for p in (near, far))
     return plain._replace(
-        context_ms=slope(far_ms - near_ms, many - few),
-        pair_ms=slope(deep_ms - shallow_ms, deep - shallow),
-        sample_ms=slope(near_ms - unsampled_ms, rows - 1),
-        filter_ms=slope(filtered_ms - near_ms, rows),
+        context_ms=_context_ms(plain, near, far, far_ms - near_ms),
+        pair_ms=_slope(deep_ms - shallow_ms, deep - shallow),
+        sample_ms=_slope(near_ms - unsampled_ms, rows - 1),
+        filter_ms=_slope(filtered_ms - near_ms, rows),
     )
+
+
+def _measure_context(prober: Prober, plain: CostModel, windows: Windows) -> float:
+    """Find `context_ms` alone. The prober's pages replace those of any earlier one."""
+    prober.map_pages()
+    near, far = _near_and_far(prober, windows)
+    times_ms = _time_rounds(prober, [near, far] * _REPEATS)
+    near_ms, far_ms = np.median(times_ms.reshape(-1, 2), axis=0)
+    return _context_ms(plain, near, far, far_ms - near_ms)
+
+
+def _context_ms(plain: CostModel, near: Probe, far: Probe, more_ms: float) -> float:
+    few, many = (plain._replace(context_ms=1).step_ms(p.starts, p.counts) for p in (near, far))
+    return _slope(more_ms, many - few)
+
+
+def _slope(more_ms: float, more_work: float) -> float:
+    return max(float(more_ms / more_work), 0.0) if more_work else 0.0
 
 
 def _state_ms(prober: Prober, cost: CostModel, decoding: Probe) -> float:

@@ -51,10 +51,11 @@ class Prober:
         vocab: int,
         services: int,
         half_long_rows: int = 0,
+        most_rows: int | None = None,
     ) -> None:
         self._executor, self.clock = executor, clock
         limits = executor.limits
-        pages = _share_pages(limits, half_long_rows)
+        pages = _share_pages(limits, half_long_rows, most_rows or limits.rows)
         self.length = np.minimum(pages * limits.page_tokens, limits.context)
         self._input_batch = _input_batch(pages, limits, vocab, services)
         self._filtering = self._input_batch._replace(
@@ -102,14 +103,14 @@ class Prober:
         return Step(rows, probe.starts, probe.counts, (rows == 0) | probe.samples, input_batch)
 
 
-def _share_pages(limits: Limits, half_long_rows: int) -> NDArray[np.int64]:
+def _share_pages(limits: Limits, half_long_rows: int, most_rows: int) -> NDArray[np.int64]:
     """Divide the KV pool's pages among the rows: those of one group, since no probe frees any."""
     pool = limits.kv_pages // limits.groups
     wanted = -(-min(limits.context, _LONGEST) // limits.page_tokens)
     long = min(wanted, -(-pool // 2))
     spare = pool - long
     rows = min(limits.state_slots or limits.rows, limits.rows, limits.step_rows, limits.step_tokens)
-    others = min(rows - 1, -(-spare // 2))
+    others = min(rows - 1, most_rows - 1, -(-spare // 2))
     few = min(half_long_rows, others)
     extra = min(long // 2, spare // (4 * max(few, 1)))
     pages = np.full(1 + others, min(long, (spare - few * extra) // max(others, 1)))
