@@ -12,7 +12,7 @@ _FILE = re.compile(r"/([^/]+/[^/]+)/(resolve)/([^/]+)/(.+)")
 
 
 class Hub(ThreadingHTTPServer):
-    """Set `silent` to accept connections and never answer, and `broken` to refuse those files."""
+    """Set `silent` to accept connections and hold their answers, and `broken` to refuse those files."""
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
@@ -41,7 +41,7 @@ class _Handler(BaseHTTPRequestHandler):
         hub.asked.append(path)
         if hub.silent:
             hub.closing.wait()
-            return None
+            return self._send(404, b"", {})  # or the client would retry during later tests
         found = _INFO.fullmatch(path) or _FILE.fullmatch(path)
         if not found or found[1] not in hub.commits:
             return self._send(404, b"", {"X-Error-Code": "RepoNotFound"})
