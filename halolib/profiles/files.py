@@ -14,8 +14,7 @@ from halolib.batching import CostModel
 from halolib.batching.cost import cost_fault
 from halolib.errors import HaloError
 from halolib.profiles.adapters import Adapters, Coverage
-from halolib.profiles.cards import ESTIMATED_CARDS, H100, H200, scale_to_card
-from halolib.profiles.number_formats import NumberFormats
+from halolib.profiles.cards import ESTIMATED_CARDS, H100, scale_to_card
 from halolib.profiles.profile import Profile
 from halolib.profiles.shape_schema import INT32_MAX, SHAPE, Count, Size
 from halolib.recipe.config import DTYPES
@@ -48,33 +47,9 @@ def load_profile(hardware: str | Path) -> Profile:
         ) from None
 
 
-def nearest_profile(hardware: str | Path, formats: NumberFormats) -> Profile:
-    """Like `load_profile`, but a built-in name stands for its profile that is nearest `formats`.
-
-    The profiles of "h100" in other formats are the files "h100-*.json" that are quantized.
-    """
-    name = hardware.lower() if isinstance(hardware, str) else ""
-    if card := ESTIMATED_CARDS.get(name):
-        return scale_to_card(nearest_profile("h100", formats), H100, card)
-    named = load_profile(hardware)
-    if name not in _BUILT_IN or not formats.quantized:
-        return named
-    others = [_read_profile(path) for key, path in _BUILT_IN.items() if key.startswith(f"{name}-")]
-    usable = [p for p in others if p.formats.quantized and p.formats.kind in (None, formats.kind)]
-
-    def distance(profile: Profile) -> tuple[bool, ...]:
-        has = profile.formats
-        return (
-            has.kind != formats.kind,
-            has.quantization != formats.quantization,
-            has.kv_dtype != formats.kv_dtype,
-        )
-
-    nearest = min([named, *usable], key=distance)
-    if name == "h200" and nearest.formats.kind != formats.kind:
-        # It has the H100's die, and counting bytes would miss what unpacking the weights costs.
-        return scale_to_card(nearest_profile("h100", formats), H100, H200)
-    return nearest
+def built_in_names() -> list[str]:
+    """The profiles that are shipped as files, which leaves out the estimated cards."""
+    return list(_BUILT_IN)
 
 
 def save_profile(profile: Profile, path: str | Path) -> None:

@@ -8,7 +8,7 @@ from attrs import evolve
 from halolib.architectures.shapes import ModelShape
 from halolib.batching import Limits
 from halolib.profiles.adapters import Adapters
-from halolib.profiles.files import nearest_profile
+from halolib.profiles.nearest import nearest_profile
 from halolib.profiles.number_formats import NumberFormats
 from halolib.profiles.profile import Profile
 from halolib.profiles.scaling import same_work, scale_profile
@@ -30,7 +30,9 @@ def serving_on(
     formats = NumberFormats(
         recipe.dtype or "bfloat16", weight_format(recipe, folder), recipe.kv_dtype
     )
-    profile = hardware if isinstance(hardware, Profile) else nearest_profile(hardware, formats)
+    profile = (
+        hardware if isinstance(hardware, Profile) else nearest_profile(hardware, shape, formats)
+    )
     adapters, assumed = size_adapters(recipe, shape)
     measured = profile
     if profile.adapters is None and _has_the_recipes_pool(profile, recipe, shape):
