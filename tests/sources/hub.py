@@ -12,7 +12,7 @@ _FILE = re.compile(r"/([^/]+/[^/]+)/(resolve)/([^/]+)/(.+)")
 
 
 class Hub(ThreadingHTTPServer):
-    """Set `silent` to accept connections and hold their answers, and `broken` to refuse those files."""
+    """Set `silent` to answer nothing until it closes, and `broken` to refuse those files."""
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
