@@ -66,7 +66,8 @@ def measure_gpu(
     cost = _terms(plain, decoding, decoding_ms, prefilling, prefilling_ms)
     if recurrent:
         cost = cost._replace(sample_ms=cost.sample_ms + _state_ms(prober, cost, decoding[0]))
-    if np.median(prober.length) <= _SHORT_ROW_TOKENS:
+    row_tokens = np.median(prober.length)
+    if row_tokens <= _SHORT_ROW_TOKENS and row_tokens < executor.limits.context:
         rows = max(executor.limits.kv_tokens // _LONGER_ROW_TOKENS, 1)
         longer = Prober(executor, clock, vocab, services, most_rows=rows)
         cost = cost._replace(context_ms=_measure_context(longer, plain, windows))
