@@ -3,25 +3,29 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from halolib.architectures.shapes import ModelShape
+from halolib.architectures.shapes import NAMED_SHAPES, ModelShape
 from halolib.profiles.cards import ESTIMATED_CARDS, H100, H200, scale_to_card
 from halolib.profiles.files import built_in_names, load_profile
 from halolib.profiles.number_formats import NumberFormats
 from halolib.profiles.profile import Profile
+
+_SMALL_SHAPE = NAMED_SHAPES["llama3-8b"]
 
 
 class _Kernels(NamedTuple):
     """What chooses a model's kernels, with the greatest effect on their speed first."""
 
     mxfp4_experts: bool
-    weights: str | None
+    int4: bool
     experts: bool
     recurrent: bool
+    fp8: bool
 
     @classmethod
     def of(cls, shape: ModelShape, formats: NumberFormats) -> "_Kernels":
         mxfp4 = any(mixture.mxfp4 for mixture in shape.mixtures.values())
-        return cls(mxfp4, formats.kind, bool(shape.mixtures), bool(shape.recurrences))
+        experts, recurrent = bool(shape.mixtures), bool(shape.recurrences)
+        return cls(mxfp4, formats.kind == "int4", experts, recurrent, formats.kind == "fp8")
 
 
 def nearest_profile(hardware: str | Path, shape: ModelShape, formats: NumberFormats) -> Profile:
@@ -32,8 +36,10 @@ def nearest_profile(hardware: str | Path, shape: ModelShape, formats: NumberForm
     name = hardware.lower() if isinstance(hardware, str) else ""
     if card := ESTIMATED_CARDS.get(name):
         scaled = scale_to_card(nearest_profile("h100", shape, formats), H100, card)
+        if scaled.kv_tokens:
+            return scaled
         # A profile whose own model overfills the card no longer tells how much memory that has.
-        return scaled if scaled.kv_tokens else load_profile(name)
+        return scale_to_card(nearest_profile("h100", _SMALL_SHAPE, formats), H100, card)
     named = load_profile(hardware)
     if name not in built_in_names():
         return named

@@ -40,7 +40,10 @@ def test_a_measured_shape_is_planned_on_its_own_profile(shape, name):
         (first_layers("qwen3-30b-a3b", 12), {"kv_dtype": "fp8"}, "h100-qwen3-moe"),
         (first_layers("qwen3.5-9b", 12), {}, "h100-qwen3.5"),
         ("gpt-oss-20b", {"quantization": "fp8", "kv_dtype": "fp8"}, "h100-gpt-oss"),
-        ("qwen3-30b-a3b", {"quantization": "fp8"}, "h100-fp8"),
+        ("qwen3-30b-a3b", {"quantization": "fp8"}, "h100-qwen3-moe"),
+        ("qwen3.5-9b", {"quantization": "fp8", "kv_dtype": "fp8"}, "h100-qwen3.5"),
+        ("qwen3-30b-a3b", {"quantization": "int4"}, "h100-int4"),
+        ("qwen2.5-7b", {"quantization": "fp8"}, "h100-fp8"),
         ("qwen2.5-7b", {}, "h100"),
         ("qwen2.5-7b", {"kv_dtype": "fp8"}, "h100"),
     ],
@@ -56,6 +59,10 @@ def test_mxfp4_experts_cost_their_widening_on_other_cards_too(card):
     by_bytes = scale_profile(load_profile(card), NAMED_SHAPES["gpt-oss-20b"]).cost
     cost = served("gpt-oss-20b", card).profile.cost
     assert cost.step_ms(*prefill) > 1.4 * by_bytes.step_ms(*prefill)
+
+
+def test_a_quantized_mixture_fits_a_card_that_its_16_bit_self_does_not():
+    assert served("qwen3-30b-a3b", "l40s", quantization="fp8").profile.kv_tokens > 50_000
 
 
 def test_a_card_too_small_for_the_measured_model_keeps_its_own_memory():
