@@ -12,8 +12,8 @@ from halolib.errors import HaloError
 
 TIME_TERMS = ("floor_ms", "fixed_ms", "token_ms", "context_ms", "pair_ms", "sample_ms", "filter_ms")
 _VERIFYING_SHARE = 0.02  # of the smallest step: a step with drafts launches a few more kernels
-_STRICT_TBT_MS = 50.0
-_STRICT_TBT_STEPS = 3  # on a slow device, it is this many of the smallest step
+_STRICT_STEP_MS = 36.7  # what the pacer's margin and guard's safety leave of a TBT of 50 ms
+_STRICT_STEPS = 3  # on a slow device, it is this many of the smallest step
 
 
 class CostModel(NamedTuple):
@@ -168,13 +168,13 @@ def scaled_bound(cost: CostModel | None, factor: float) -> PackedCost | None:
 def _line_above(stairs_ms: NDArray[np.float64]) -> tuple[float, float]:
     """Of the lines above all stairs, the lowest at a usual step.
 
-    That is a quarter of the largest step, or less if it would outlast a strict TBT. Where weights
+    That is a quarter of the largest step, or less if it would break a strict TBT. Where weights
     are widened, the stairs jump, and a line that suits large steps starts far above the small ones.
     """
     tokens, overheads_ms = np.arange(1, len(stairs_ms)), np.unique(stairs_ms)
     slopes_ms = np.array([((stairs_ms[1:] - ms) / tokens).max() for ms in overheads_ms])
     large = len(tokens) / 4
-    brief = (stairs_ms[1:] <= max(_STRICT_TBT_MS, _STRICT_TBT_STEPS * stairs_ms[0])).sum()
+    brief = (stairs_ms[1:] <= max(_STRICT_STEP_MS, _STRICT_STEPS * stairs_ms[0])).sum()
     # A mixture's first stairs are so steep that a line along them would suit no other step.
     gentle = slopes_ms <= 2 * slopes_ms[np.argmin(overheads_ms + slopes_ms * large)]
     best = np.argmin(np.where(gentle, overheads_ms + slopes_ms * min(large, brief), np.inf))

@@ -4,7 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from halolib.batching import CostModel
-from halolib.batching.cost import dense_ms, packed
+from halolib.batching.cost import dense_ms, packed, scaled_bound
+from halolib.batching.guarded.params import SAFETY, shortest_step_ms
+from halolib.slack import SLO, Pacing
 
 WAVES = CostModel(0, 0, 0, 0, 1.0, tile_tokens=32, wave_tokens=512)
 
@@ -51,3 +53,10 @@ def test_the_line_of_a_slow_device_starts_at_its_small_steps_unless_they_rise_st
     assert widening.overhead_ms == 30
     mixture = packed(CostModel(1, 1, 1, 0, 0, stairs=((1, 7.0), (2, 14.0), (16, 90.0), *large)))
     assert mixture.slope_ms <= 0.5
+
+
+def test_the_line_of_a_large_mixture_leaves_room_in_a_strict_tbt():
+    every_expert = (1, 3.0), (16, 18.0), (128, 33.0), (256, 37.0), (512, 43.0), (768, 49.0)
+    large = [(size, 33 + size / 50) for size in range(1024, 4097, 256)]
+    cost = CostModel(1, 1, 1, 0, 0, stairs=(*every_expert, *large))
+    assert shortest_step_ms(scaled_bound(cost, SAFETY)) < Pacing().period_ms(SLO(1000, 50))

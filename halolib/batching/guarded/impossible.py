@@ -1,4 +1,4 @@
-"""Find the SLOs that a device cannot meet even for a single request on an idle server."""
+"""Find the SLOs that `guard` cannot promise even to a single request on an idle server."""
 
 from bisect import bisect_right
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ _SHORT_PROMPT_TOKENS = 32  # a chat template and a sentence
 
 
 def impossible_slos(setup: Setup, safety: float = SAFETY) -> dict[int, str]:
-    """Why a request could miss its SLO however low the load, for each such service by its index.
+    """Why an SLO cannot be promised however low the load, for each such service by its index.
 
     The TTFT is judged on a short prompt, and the TBT on every context that the limits allow.
 
