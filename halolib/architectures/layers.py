@@ -12,7 +12,8 @@ Activation = Literal["silu", "gelu_tanh"]
 EXPERT_PROJECTIONS = ("experts.gate_proj", "experts.up_proj", "experts.down_proj")
 ROUTERS = ("gate", "router")
 RECURRENT_PROJECTIONS = ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a", "out_proj")
-UNQUANTIZED_GROUPS = ("router", "gates")  # whatever the other projections' format is
+# Small matrices, which stay in 16 bits whatever the other projections' format is.
+UNQUANTIZED_GROUPS = ("router", "gates", "input_gate", "input_out")
 RECURRENT_GAIN = "linear_attn.norm.weight"
 
 

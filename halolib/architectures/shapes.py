@@ -155,6 +155,16 @@ class ModelShape:
             for name, size in sizes.items()
         }
 
+    @cached_property
+    def small_projections(self) -> dict[Place, tuple[int, int]]:
+        """The sizes of routers, gates and per-layer inputs' matrices, which run in 16 bits."""
+        others = {*self.projections, EMBEDDING, HEAD}
+        return {
+            place: size
+            for place, size in self.sizes.items()
+            if place not in others and place[1] not in EXPERT_PROJECTIONS
+        }
+
     def features(self, projection: str, layer: int | None = 0) -> tuple[int, int]:
         """The (out, in) size of a layer's projection, of the embedding or of the head."""
         return self.sizes.get((None, projection)) or self.sizes[layer, projection]

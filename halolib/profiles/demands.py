@@ -1,6 +1,5 @@
 """Count the memory and the arithmetic that a profile's model needs on each device."""
 
-import math
 import re
 from typing import NamedTuple
 
@@ -11,7 +10,6 @@ from numpy.typing import ArrayLike
 from halolib.architectures.formats import DTYPE_BYTES, KVSpec, expert_bytes, weight_bytes
 from halolib.architectures.layers import Mixture
 from halolib.architectures.paging import page_layout, pool_token_bytes
-from halolib.architectures.shapes import INPUTS_PROJECTION
 from halolib.architectures.shards import Shard
 from halolib.batching import CostModel
 from halolib.batching.table import Floats
@@ -97,9 +95,7 @@ def demands_of(profile: Profile) -> Demands:
     experts_bytes = sum(m.experts * one_bytes for m, one_bytes in mixtures)
     weights_bytes = weight_bytes(shape, dtype, quantization)
     layers_bytes = weights_bytes - experts_bytes - (shape.parameters - layers - experts) * width
-    # The routers and the projection of per-layer inputs, which are never quantized.
-    others = sum(m.experts * shape.hidden for m, _ in mixtures)
-    others += math.prod(shape.sizes.get(INPUTS_PROJECTION, (0,)))
+    others = sum(out * inputs for out, inputs in shape.small_projections.values())
     adapters = profile.adapters or Adapters()
     lora_work = adapters.token_work(shard.shape, profile.strategy, on_gpu=on_gpu)
     unquantized_values = others + shape.vocab * shape.hidden + adapters.read_values(shard.shape)

@@ -18,8 +18,12 @@ from halolib.architectures.naming import Naming
 from halolib.architectures.shapes import ModelShape, Place, module_path
 from halolib.architectures.tensors import tensor_sizes
 from halolib.errors import HaloError
-from halolib.models.loaders.quantized_tensors import StoredMatrix, take_matrices
-from halolib.models.loaders.unpacking import read_rounded
+from halolib.models.loaders.quantized_tensors import (
+    StoredMatrix,
+    take_matrices,
+    take_small_matrices,
+)
+from halolib.models.loaders.unpacking import read_dequantized, read_rounded
 from halolib.models.loaders.weights_file import (
     FLOATS,
     ZERO_3,
@@ -48,6 +52,7 @@ class Checkpoint(NamedTuple):
 
     tensors: Mapping[str, StoredTensor]
     matrices: Mapping[str, StoredMatrix]  # the projections, if they are quantized
+    small: Mapping[str, StoredMatrix]  # quantized too, but served in 16 bits
 
     @property
     def format(self) -> WeightFormat | None:
@@ -62,15 +67,17 @@ def check_checkpoint(folder: Path, shape: ModelShape) -> Checkpoint:
     """Check the files' headers against `shape`, and return where each tensor is stored."""
     stored, scheme = _without_kv_scales(_list_tensors(folder, shape.naming)), read_scheme(folder)
     matrices = take_matrices(stored, scheme, shape) if scheme else {}
+    small = take_small_matrices(stored, scheme, shape) if scheme else {}
     _check_values(stored)
     stored = _unfused(folder, stored, shape) if shape.naming.fused and not scheme else stored
     if shape.tied_head:
         stored = _without_tied_head(folder, stored)
     stacked = any(stacked_path(layer, GATE_UP) in stored for layer in shape.mixtures)
     sizes = tensor_sizes(shape, stacked_experts=stacked)
-    sizes = {name: size for name, size in sizes.items() if name not in matrices}
+    quantized = matrices | small
+    sizes = {name: size for name, size in sizes.items() if name not in quantized}
     _check_against(sizes, stored, folder)
-    return Checkpoint(stored, matrices)
+    return Checkpoint(stored, matrices, small)
 
 
 def read_checkpoint(
@@ -78,12 +85,14 @@ def read_checkpoint(
 ) -> Iterator[tuple[str, torch.Tensor | Rounded]]:
     """Yield each tensor on the CPU in its saved dtype, and each quantized matrix on `device`."""
     columns, console = (*Progress.get_default_columns(), DownloadColumn()), Console(stderr=True)
-    whole: dict[str, StoredTensor | StoredMatrix] = {**checkpoint.tensors, **checkpoint.matrices}
+    quantized = {**checkpoint.matrices, **checkpoint.small}
+    whole: dict[str, StoredTensor | StoredMatrix] = {**checkpoint.tensors, **quantized}
     with Progress(*columns, console=console, redirect_stdout=False, disable=not progress) as bars:
         bar = bars.add_task("Loading weights", total=sum(t.nbytes for t in whole.values()))
         for name, stored in whole.items():
             if isinstance(stored, StoredMatrix):
-                yield name, read_rounded(stored, device)
+                read = read_dequantized if name in checkpoint.small else read_rounded
+                yield name, read(stored, device)
             else:
                 yield name, read_tensor(stored, any_dtype=is_mxfp4(name))
             bars.advance(bar, stored.nbytes)

@@ -46,6 +46,10 @@ class _Projection(NamedTuple):
     def get(self, name: str) -> StoredTensor | None:
         return self.stored.get(f"{self.path}.{name}")
 
+    def is_plain(self) -> bool:
+        weight = self.get("weight")
+        return weight is not None and weight.dtype in FLOATS
+
     def take(self, name: str, dtypes: Collection[str], *sizes: tuple[int, ...]) -> StoredTensor:
         tensor, config = self.stored.pop(f"{self.path}.{name}", None), self.scheme.path
         if tensor is None:
@@ -100,6 +104,20 @@ def take_matrices(
     return matrices
 
 
+def take_small_matrices(
+    stored: dict[str, StoredTensor], scheme: Scheme, shape: ModelShape
+) -> dict[str, StoredMatrix]:
+    """Like `take_matrices`, for those of the small projections that are quantized too."""
+    matrices: dict[str, StoredMatrix] = {}
+    for place, size in shape.small_projections.items():
+        projection = _Projection(stored, scheme, module_path(*place))
+        if not projection.is_plain():
+            matrices[f"{projection.path}.weight"] = _take_matrix(projection, *size)
+            if place[1] not in shape.biased:
+                projection.drop_zeros("bias")
+    return matrices
+
+
 def _take_experts(
     stored: dict[str, StoredTensor], scheme: Scheme, shape: ModelShape, layer: int
 ) -> Iterator[tuple[str, StoredMatrix]]:
@@ -117,7 +135,7 @@ def _take_experts(
 
 def _take_matrix(projection: _Projection, outputs: int, inputs: int) -> StoredMatrix:
     scheme, take, plain = projection.scheme, projection.take, projection.get("weight")
-    if plain and plain.dtype in FLOATS:
+    if plain and projection.is_plain():
         raise HaloError(
             f"{plain.path}: {plain.key} is {plain.dtype}, but {scheme.path.name} says that the "
             "model is quantized; a mix of formats is not supported. If no tensor is quantized, "

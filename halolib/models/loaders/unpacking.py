@@ -20,6 +20,14 @@ def read_rounded(matrix: StoredMatrix, device: torch.device) -> Rounded:
     return Rounded(values[rows], scales[rows], None if zeros is None else zeros[rows])
 
 
+def read_dequantized(matrix: StoredMatrix, device: torch.device) -> Tensor:
+    """Read a whole projection in float32, with its columns in the model's own order."""
+    (values, scales, zeros), inputs = read_rounded(matrix, device), matrix.size[1]
+    group = torch.arange(inputs, device=device) // (matrix.scheme.format.group or inputs)
+    weight = (values.float() - (0 if zeros is None else zeros[:, group])) * scales[:, group]
+    return weight if matrix.order is None else weight[:, matrix.order.argsort()]
+
+
 def _read_module(matrix: StoredMatrix, device: torch.device) -> Rounded:
     def read(stored: StoredTensor) -> Tensor:
         return read_tensor(stored, any_dtype=True).to(device)
