@@ -51,15 +51,20 @@ _DEFAULT_TARGETS = ("q_proj", "v_proj")  # PEFT's choice for every family that w
 
 
 def adapter_targets(
-    config: Settings, shape: ModelShape, prefix: str = TEXT_PREFIXES[0], saved: Collection[str] = ()
+    config: Settings,
+    shape: ModelShape,
+    prefix: str = TEXT_PREFIXES[0],
+    saved: Collection[str] = (),
+    skipped: Collection[str] = (),
 ) -> dict[Place, Target]:
     """The modules that PEFT would adapt in a model of this shape, with their ranks and scales.
 
     The config is matched against paths under `prefix`, as in training. If that does not select the
     `saved` modules and another prefix does, the tensors were renamed since, and that one is used.
+    `skipped` has the file's keys that cannot change an answer to text.
     """
     _refuse_other_methods(config)
-    _refuse_unimplemented_options(config, shape)
+    _refuse_unimplemented_options(config, shape, skipped)
     selection = _Selection(config)
     routed = mixture_targets(selection, shape, saved)
     modules = {place: m for place, m in saved_modules(shape).items() if not in_mixture(m.path)}
@@ -105,7 +110,9 @@ def _refuse_other_methods(config: Settings) -> None:
         )
 
 
-def _refuse_unimplemented_options(config: Settings, shape: ModelShape) -> None:
+def _refuse_unimplemented_options(
+    config: Settings, shape: ModelShape, skipped: Collection[str]
+) -> None:
     # PEFT would assume 8 for either, which is rarely what was trained.
     config.count("r")
     config.number("lora_alpha")
@@ -115,13 +122,18 @@ def _refuse_unimplemented_options(config: Settings, shape: ModelShape) -> None:
             value == {} and key.endswith("_config") and key != "megatron_config"
         )
         if key == "modules_to_save" and isinstance(value, list):
-            is_on = not all(in_tower(f"{name}.") for name in value)
+            is_on = not all(_is_tower_module(name, skipped) for name in value)
         is_on &= not (key == "target_parameters" and shape.mixtures)
         if is_on and key not in _APPLIED and key not in _INERT and not _EXTRAS.fullmatch(key):
             raise config.error(
                 f"{key} is set, and only plain LoRA is applied; {MERGE_INSTEAD}. If it is only a "
                 "note on the training, remove it"
             )
+
+
+def _is_tower_module(name: str, skipped: Collection[str]) -> bool:
+    """A module deep in a tower, such as Qwen's merger, is told only by its saved tensors' keys."""
+    return in_tower(f"{name}.") or any(f".{name}." in key for key in skipped)
 
 
 class _Selection:

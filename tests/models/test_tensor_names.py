@@ -85,6 +85,26 @@ def test_only_a_towers_modules_may_be_trained_whole(gemma, tmp_path):
         read(gemma[0], adapter)
 
 
+def test_a_module_deep_in_a_tower_may_be_trained_whole_but_not_its_namesake(gemma, tmp_path):
+    def with_norms(*paths):
+        whole = {f"{path}.weight": torch.ones(64) for path in paths}
+        adapter = resaved(gemma[1], tmp_path / str(len(paths)), lambda tensors: tensors | whole)
+        configure(adapter, modules_to_save=["input_layernorm"])
+        return adapter
+
+    tower = "base_model.model.model.visual.merger.input_layernorm"
+    assert len(read(gemma[0], with_norms(tower))) == 4
+    with pytest.raises(HaloError, match=r"layers\.0\.input_layernorm.* trained whole; merge"):
+        read(gemma[0], with_norms(tower, f"{TRAINED}layers.0.input_layernorm"))
+
+
+def test_a_lora_on_the_per_layer_embedding_is_refused_for_its_module(gemma, tmp_path):
+    key = f"{TRAINED}embed_tokens_per_layer.lora_embedding_A"
+    adapter = resaved(gemma[1], tmp_path, lambda tensors: tensors | {key: torch.ones(4, 64)})
+    with pytest.raises(HaloError, match=f"{key} would not be applied: halolib adapts no such"):
+        read(gemma[0], adapter)
+
+
 @pytest.mark.parametrize("prefix", TEXT_PREFIXES[1:])
 def test_a_quantized_text_model_loads_from_beside_a_tower(tmp_path, prefix):
     def nest(tensors):

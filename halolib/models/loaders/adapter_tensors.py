@@ -23,7 +23,7 @@ from halolib.sources.tensor_names import TEXT_PREFIXES, is_unused, text_name, un
 PREFIX = "base_model.model."
 # transformers saves no prefix, and a model that PEFT wrapped twice has two.
 _ANY_PREFIX = re.compile(r"^(base_model\.model\.)*")
-_MODULES = ("model.layers.", "model.embed_tokens.", "model.per_layer_", "lm_head.")
+TEXT_MODULES = ("model.layers.", "model.embed_tokens", "model.per_layer_", "lm_head.")
 # A plain state dict keeps the adapter's name, which is "default" unless its trainer chose one.
 _ADAPTER_NAME = re.compile(r"(\.lora_(?:embedding_)?[AB])\.(?!weight$|bias$)([^.]+)")
 _TRAINING_STATE = re.compile(r"\.(lora_velora_embed|lora_monteclora_sampler)\b")
@@ -64,7 +64,7 @@ def read_adapter_tensors(path: Path, naming: Naming) -> SavedTensors:
             skipped.append(key)
             continue
         prefix = next((p for p in TEXT_PREFIXES[1:] if bare.startswith(p)), prefix)
-        saved = _ADAPTER_NAME.sub(r"\1", PREFIX + name if name.startswith(_MODULES) else key)
+        saved = _ADAPTER_NAME.sub(r"\1", PREFIX + name if name.startswith(TEXT_MODULES) else key)
         if keys.setdefault(saved, key) != key:
             raise HaloError(f"{path}: {key} and {keys[saved]} name the same tensor; remove one")
     if skipped and not keys:

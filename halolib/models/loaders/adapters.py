@@ -12,6 +12,7 @@ from halolib.architectures.shapes import EMBEDDING, HEAD, ModelShape, Place, mod
 from halolib.errors import HaloError
 from halolib.models.loaders.adapter_tensors import (
     PREFIX,
+    TEXT_MODULES,
     SavedTensors,
     read_adapter_tensors,
     unchanged,
@@ -67,7 +68,9 @@ def read_with_hash(source: Path | str, base: Base, name: str) -> tuple[Adapter, 
         with unchanged([config_path, weights_path]):
             config = read_settings(config_path)
             saved = read_adapter_tensors(weights_path, base.shape.naming)
-            targets = adapter_targets(config, base.shape, saved.prefix, saved.modules)
+            targets = adapter_targets(
+                config, base.shape, saved.prefix, saved.modules, saved.skipped
+            )
             content_hash = hash_adapter(config_path, weights_path)
         adapter = _pair_up(weights_path, saved, targets, base)
     except HaloError as error:
@@ -228,8 +231,10 @@ def _is_copy(copy: torch.Tensor, original: torch.Tensor) -> bool:
 def _why_unused(key: str) -> str:
     if key.endswith(".bias"):
         return f"trained biases are not supported; {MERGE_INSTEAD}"
-    modules = tuple(PREFIX + path for path in ("model.layers.", "model.embed_tokens.", "lm_head."))
-    if key.startswith(modules) and key.removesuffix(".weight").endswith(("_A", "_B")):
-        return "the model has no such module, or target_modules does not select it"
+    if key.startswith(tuple(PREFIX + path for path in TEXT_MODULES)):
+        if key.removesuffix(".weight").endswith(("_A", "_B")):
+            return "halolib adapts no such module, or target_modules does not select it"
+        if ".lora_" not in key:
+            return f"only LoRA is applied, and no module that was trained whole; {MERGE_INSTEAD}"
     example = _key(module_path(0, "q_proj"), "A")
     return f"keys must look like {example}, as PEFT's save_pretrained writes them"
