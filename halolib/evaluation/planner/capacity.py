@@ -92,6 +92,11 @@ def plan_capacity(
     fp8_flags = _fp8_remedy(found.server, partial(_keeps_a_higher_rate, found, search.probe))
     capacity = _capacity(found, miss, binding, fp8_flags, limit, workload.clean)
     cautions = window_cautions(capacity.run, workload)
+    if found.rate > _NOISE_MARGIN * limit:
+        cautions.append(
+            "the goodput is above the limit, so its run may be too short to show that the queue "
+            "grows; plan by the limit, or raise the duration"
+        )
     return evolve(capacity, cautions=(*capacity.cautions, *cautions))
 
 

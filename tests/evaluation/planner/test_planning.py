@@ -102,6 +102,13 @@ def test_no_service_bears_the_misses_of_all(tmp_path):
     assert 'were scored for "rare", too few' in strict.cautions[0]
 
 
+@pytest.mark.parametrize("limit", [8.0, 12.0])
+def test_a_goodput_above_the_limit_is_in_doubt(scenario, monkeypatch, limit):
+    monkeypatch.setattr("halolib.evaluation.planner.capacity.find_limit", lambda *_: limit)
+    cautions = plan(scenario(SLO(10**6, 10**4))).cautions
+    assert any("above the limit" in caution for caution in cautions) == (limit < 10)
+
+
 def test_a_goodput_that_starves_a_best_effort_service_says_so(tmp_path):
     (path := tmp_path / "lengths.csv").write_text("input_tokens,output_tokens\n91,10\n")
     services = [Service("a", slo=SLO(2000, 400), lengths=path), Service("spare", lengths=path)]
