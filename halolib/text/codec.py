@@ -72,7 +72,10 @@ class TextCodec:
     @property
     def chat(self) -> ChatEncoder:
         if self._chat is None:
-            raise HaloError("this model has no chat template; send a plain completion")
+            raise HaloError(
+                "this model has no chat template; send a plain completion, or name a Jinja file "
+                "as the service's chat_template"
+            )
         return self._chat
 
     def encode(self, text: str, context: int) -> list[int]:
