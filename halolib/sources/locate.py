@@ -16,14 +16,13 @@ ADAPTER_CONFIG = "adapter_config.json"
 _ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")  # in PEFT's order of choice
 _WHOLE_CHECKPOINT = "model.safetensors"
 _SHARD_INDEX = "model.safetensors.index.json"
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _TEXT_FILES = (
+    *_VOCABULARIES,
     "generation_config.json",
-    "tokenizer.json",
-    "tokenizer.model",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
-    "vocab.json",
     "merges.txt",
     "chat_template.jinja",
     "chat_template.json",
@@ -197,6 +196,8 @@ def _download_model(hub_id: str, *, weights: bool) -> Path:
     snapshot = _model_snapshot(hub_id)
     snapshot.download(_MODEL_METADATA)
     _require_config(hub_id, folder := snapshot.folder)
+    if not _holds_any(folder, _VOCABULARIES):
+        snapshot.download(["tekken.json"])
     if weights:
         read_scheme(folder)  # a model that we refuse is not worth gigabytes of download
         # Named files, not *.safetensors: some repositories hold the weights twice, in two layouts.

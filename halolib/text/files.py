@@ -11,6 +11,8 @@ TOKENIZER_JSON, TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
 SPECIAL_TOKENS, ADDED_TOKENS = "special_tokens_map.json", "added_tokens.json"
 VOCABULARY_FILES = (TOKENIZER_JSON, "tokenizer.model", "vocab.json", "merges.txt")
 _TOKENIZER_FILES = (*VOCABULARY_FILES, TOKENIZER_CONFIG, SPECIAL_TOKENS, ADDED_TOKENS)
+# Read only for a model with no other vocabulary. An adapter's is a copy: training cannot change it.
+TEKKEN_JSON = "tekken.json"
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 _FILES_WITH_TEMPLATES = (TOKENIZER_CONFIG, "chat_template.json", "processor_config.json")
 _TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": TOOL_TEMPLATE}

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from halolib.errors import HaloError
 from halolib.system.processes import child_environment
-from halolib.text import files
+from halolib.text import files, tekken
 
 _LLAMA3_PATTERN_START = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _PREFIX, _UPPER, _LOWER = (
@@ -50,11 +50,14 @@ class TokenizerSpec(NamedTuple):
 def read_spec(model: Path, adapter: Path | None = None) -> TokenizerSpec:
     """The model's tokenizer, or the one that results from the adapter's files."""
     # Given only a config, transformers makes up an empty tokenizer without complaint.
-    if not files.has_vocabulary(model):
-        raise HaloError(f"{model} has no tokenizer.json; save the model's tokenizer there")
+    if not files.has_vocabulary(model) and not (model / files.TEKKEN_JSON).is_file():
+        raise HaloError(
+            f"{model} has no tokenizer.json or tekken.json; save the model's tokenizer there"
+        )
     source = adapter if adapter and files.has_vocabulary(adapter) else model
     model_config = files.read_json(model / "config.json") if source == model else {}
-    contents = _settings(model, adapter, source) | _vocabulary(source)
+    contents = _settings(model, adapter, source)
+    contents |= _vocabulary(source) if files.has_vocabulary(source) else _tekken(source, contents)
     _trust_byte_level(contents, model_config)
     try:
         tokenizer = _load(contents, model_config)
@@ -125,6 +128,15 @@ def _vocabulary(folder: Path) -> dict[str, Any]:
     return {
         "vocab.json": files.read_json(folder / "vocab.json"),
         "merges.txt": files.read_text(folder / "merges.txt").encode(),
+    }
+
+
+def _tekken(folder: Path, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The files that stand in for tekken.json. A config may name a class that cannot read them."""
+    config = tekken.NAMED_TOKENS | settings[files.TOKENIZER_CONFIG]
+    return {
+        files.TOKENIZER_JSON: tekken.convert_tekken(folder / files.TEKKEN_JSON),
+        files.TOKENIZER_CONFIG: config | {"tokenizer_class": "PreTrainedTokenizerFast"},
     }
 
 

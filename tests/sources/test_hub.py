@@ -78,6 +78,15 @@ def test_only_the_needed_files_are_downloaded(hub):
     assert set(files_in(locate_whole("a/b"))) == set(SHARDED)
 
 
+@pytest.mark.parametrize("vocabulary", ["tekken.json", "tokenizer.json", "tokenizer.model"])
+def test_tekken_json_is_downloaded_only_if_no_other_vocabulary_is(hub, go_offline, vocabulary):
+    hub.push("a/b", dict.fromkeys(["config.json", "tekken.json", vocabulary], "{}"))
+    folder = locate_model("a/b", weights=False)
+    assert set(files_in(folder)) == {"config.json", vocabulary}
+    go_offline()
+    assert locate_model("a/b", weights=False) == folder
+
+
 @pytest.mark.parametrize(
     "weights", [["adapter_model.bin"], ["adapter_model.safetensors", "adapter_model.bin"]]
 )
