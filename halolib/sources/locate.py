@@ -16,9 +16,11 @@ ADAPTER_CONFIG = "adapter_config.json"
 _ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")  # in PEFT's order of choice
 _WHOLE_CHECKPOINT = "model.safetensors"
 _SHARD_INDEX = "model.safetensors.index.json"
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+# Read only for a model with no other vocabulary. An adapter's is a copy: training cannot change it.
+TEKKEN_JSON = "tekken.json"
 _TEXT_FILES = (
-    *_VOCABULARIES,
+    *VOCABULARIES,
     "generation_config.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -170,6 +172,10 @@ def holds_checkpoint(folder: Path) -> bool:
     return False
 
 
+def has_vocabulary(folder: Path) -> bool:
+    return _holds_any(folder, VOCABULARIES)
+
+
 def _holds_any(folder: Path, names: Sequence[str]) -> bool:
     return any((folder / name).is_file() for name in names)
 
@@ -196,8 +202,8 @@ def _download_model(hub_id: str, *, weights: bool) -> Path:
     snapshot = _model_snapshot(hub_id)
     snapshot.download(_MODEL_METADATA)
     _require_config(hub_id, folder := snapshot.folder)
-    if not _holds_any(folder, _VOCABULARIES):
-        snapshot.download(["tekken.json"])
+    if not has_vocabulary(folder):
+        snapshot.download([TEKKEN_JSON])
     if weights:
         read_scheme(folder)  # a model that we refuse is not worth gigabytes of download
         # Named files, not *.safetensors: some repositories hold the weights twice, in two layouts.

@@ -5,14 +5,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from halolib.errors import HaloError
+from halolib.sources.locate import VOCABULARIES
 from halolib.sources.settings import read_settings, refuse_lfs_pointer
 
 TOKENIZER_JSON, TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
 SPECIAL_TOKENS, ADDED_TOKENS = "special_tokens_map.json", "added_tokens.json"
-VOCABULARY_FILES = (TOKENIZER_JSON, "tokenizer.model", "vocab.json", "merges.txt")
-_TOKENIZER_FILES = (*VOCABULARY_FILES, TOKENIZER_CONFIG, SPECIAL_TOKENS, ADDED_TOKENS)
-# Read only for a model with no other vocabulary. An adapter's is a copy: training cannot change it.
-TEKKEN_JSON = "tekken.json"
+_TOKENIZER_FILES = (*VOCABULARIES, "merges.txt", TOKENIZER_CONFIG, SPECIAL_TOKENS, ADDED_TOKENS)
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 _FILES_WITH_TEMPLATES = (TOKENIZER_CONFIG, "chat_template.json", "processor_config.json")
 _TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": TOOL_TEMPLATE}
@@ -26,10 +24,6 @@ class ChatTemplates(NamedTuple):
 
     def mention(self, text: str) -> bool:
         return any(text in source for source in self if source)
-
-
-def has_vocabulary(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in VOCABULARY_FILES[:3])
 
 
 def tokenizer_digest(folder: Path) -> bytes | None:

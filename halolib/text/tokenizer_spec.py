@@ -15,6 +15,7 @@ from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 from halolib.errors import HaloError
+from halolib.sources.locate import TEKKEN_JSON, has_vocabulary
 from halolib.system.processes import child_environment
 from halolib.text import files, tekken
 
@@ -50,14 +51,14 @@ class TokenizerSpec(NamedTuple):
 def read_spec(model: Path, adapter: Path | None = None) -> TokenizerSpec:
     """The model's tokenizer, or the one that results from the adapter's files."""
     # Given only a config, transformers makes up an empty tokenizer without complaint.
-    if not files.has_vocabulary(model) and not (model / files.TEKKEN_JSON).is_file():
+    if not has_vocabulary(model) and not (model / TEKKEN_JSON).is_file():
         raise HaloError(
             f"{model} has no tokenizer.json or tekken.json; save the model's tokenizer there"
         )
-    source = adapter if adapter and files.has_vocabulary(adapter) else model
+    source = adapter if adapter and has_vocabulary(adapter) else model
     model_config = files.read_json(model / "config.json") if source == model else {}
     contents = _settings(model, adapter, source)
-    contents |= _vocabulary(source) if files.has_vocabulary(source) else _tekken(source, contents)
+    contents |= _vocabulary(source) if has_vocabulary(source) else _tekken(source, contents)
     _trust_byte_level(contents, model_config)
     try:
         tokenizer = _load(contents, model_config)
@@ -135,7 +136,7 @@ def _tekken(folder: Path, settings: Mapping[str, Any]) -> dict[str, Any]:
     """The files that stand in for tekken.json. A config may name a class that cannot read them."""
     config = tekken.NAMED_TOKENS | settings[files.TOKENIZER_CONFIG]
     return {
-        files.TOKENIZER_JSON: tekken.convert_tekken(folder / files.TEKKEN_JSON),
+        files.TOKENIZER_JSON: tekken.convert_tekken(folder / TEKKEN_JSON),
         files.TOKENIZER_CONFIG: config | {"tokenizer_class": "PreTrainedTokenizerFast"},
     }
 
